@@ -1,9 +1,11 @@
 """One tiny call and one eager line: under JAX, with gtrees installed, and jitted by hand.
 
-The last column replaces each eager operation with a `gtrees.jit` of it, which is the floor.
+"Cached" replaces each eager operation with a `gtrees.jit` of it, which is the floor. A second table
+has a long step, and a read of its loss or of the previous step's.
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,23 +83,67 @@ def installed(is_installed: bool) -> Iterator[None]:
     gtrees.uninstall()
 
 
-def main() -> None:
+def logging_loop(jit: Callable[..., Any], host_seconds: float, read: str) -> Loop:
+    size = 128 if jax.default_backend() == "cpu" else 2048
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)) / np.sqrt(size))
+
+    @jit
+    def step(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        for _ in range(20):
+            x = jnp.tanh(x @ weights)
+        return x, x.mean()
+
+    def loop(steps: int) -> None:
+        x, latest = step(weights, weights)
+        for _ in range(steps - 1):
+            previous, (x, latest) = latest, step(x, weights)
+            if read:
+                float(previous if read == "previous" else latest)
+            end = time.perf_counter() + host_seconds
+            while time.perf_counter() < end:
+                pass
+        latest.block_until_ready()
+
+    loop(100)
+    return loop
+
+
+def print_reads() -> None:
+    seconds = microseconds({"": logging_loop(jax.jit, 0, "")})[""] / 1e6
+    rows = {
+        "Nothing": (0, ""),
+        "This step's loss is read": (0, "latest"),
+        f"The previous loss is read, and the host works for {0.9e6 * seconds:,.0f}": (
+            0.9 * seconds,
+            "previous",
+        ),
+    }
+    print_header(["A long step, and then", "`jax.jit`", "gtrees"])
+    for title, row in rows.items():
+        loops = {"jax": logging_loop(jax.jit, *row), "gtrees": logging_loop(gtrees.jit, *row)}
+        print_row([title, *map(figure, microseconds(loops, seconds=0.2).values())])
+
+
+def print_lines() -> None:
     with installed(True):
         routed = cases(jax.jit, lambda line: line)
     contenders = {
         "JAX": (cases(jax.jit, lambda line: line), False),
         "Installed": (routed, True),
-        "Jitted by hand": (cases(gtrees.jit, gtrees.jit), False),
+        "Cached": (cases(gtrees.jit, gtrees.jit), False),
     }
-    print_header(["One tiny call, and then", *contenders])
+    print_header(["One tiny call, and then", *contenders, "Installed / cached"])
     for title in routed:
-        cells = []
+        times = {}
         # Installing takes milliseconds, so the contenders cannot take turns within a timing.
         for name, (each, is_installed) in contenders.items():
             with installed(is_installed):
-                cells.append(figure(microseconds({name: looped(each[title])})[name]))
-        print_row([title, *cells])
+                times |= microseconds({name: looped(each[title])})
+        ratio = times["Installed"] / times["Cached"]
+        print_row([title, *map(figure, times.values()), f"{ratio:.2f}"])
 
 
 if __name__ == "__main__":
-    main()
+    print_lines()
+    print()
+    print_reads()

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .. import _ops
-from . import internals
+from . import downloads, internals
 
 T = TypeVar("T")
 
@@ -35,8 +35,9 @@ class Array(_ops.ArrayBase):
         return internals.sharding_on(self._jax_device)
 
     def copy_to_host_async(self) -> None:
-        """Does nothing: reading is one small copy, made when it is asked for."""
-        _SHARED["_check_if_deleted"](self)
+        """Keeps later calls from holding up a read, and starts to copy a large array."""
+        if self._expect_read() and self.nbytes >= downloads.MIN_BYTES:
+            downloads.start(self)
 
     # Loops read a scalar on every step, so those reads skip NumPy.
     def __float__(self) -> float:
@@ -57,6 +58,8 @@ class Array(_ops.ArrayBase):
         return unpack(self._read_bytes())[0] if unpack else None
 
     def _read(self) -> np.ndarray:
+        if downloads.pending:
+            downloads.join(self)
         return np.ndarray(self.aval.shape, self.aval.dtype, self._read_bytes())
 
     def _exporter(self) -> Any:

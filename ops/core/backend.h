@@ -52,6 +52,10 @@ class Queue {
   virtual void upload(std::span<const Upload> uploads) = 0;
   // Waits for the data.
   virtual void download(void* to, Address from, size_t nbytes) = 0;
+  // The same for memory that no queued work writes. It does not wait for that work.
+  virtual void download_finished(void* to, Address from, size_t nbytes) {
+    download(to, from, nbytes);
+  }
 
   virtual std::unique_ptr<Fence> fence() = 0;
   virtual bool idle() = 0;

@@ -53,6 +53,12 @@ class Deaths {
   std::atomic<Cell*> head_ = nullptr;
 };
 
+// Where in its queue a value is made, and by which subgraph. See Timeline.
+struct Stamp {
+  uint64_t position = UINT64_MAX;  // Without a position, a read waits for the whole queue.
+  uint64_t producer = 0;
+};
+
 // One block and the value in it. An arena cell is made for its block and outlives its values:
 // replays fill it again.
 struct Cell {
@@ -78,6 +84,7 @@ struct Cell {
   Cell* next_dead = nullptr;
   Pool* pool = nullptr;
   size_t size = 0;  // As its pool rounds it.
+  Stamp stamp;      // Set by whoever fills the block, before others hold the value.
   // These three are guarded by the runtime's mutex.
   std::shared_ptr<Origin> origin;
   StackPtr stack;

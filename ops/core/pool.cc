@@ -214,6 +214,7 @@ Hold Pool::add_heap_cell(Allocator::Range& range, const std::shared_ptr<Origin>&
   cell->block = {range.address, range.nbytes};
   cell->size = range.size;
   cell->range = &range;
+  cell->stamp = {};
   BlockSums born;
   Hold held = give_birth(cell, origin, born);
   account_.add(born);

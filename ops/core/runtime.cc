@@ -1,5 +1,7 @@
 #include "core/runtime.h"
 
+#include <numeric>
+
 #include "core/hash.h"
 
 namespace gtrees {
@@ -8,6 +10,8 @@ namespace {
 constexpr uint8_t kPoison = 0xff;  // NaN in every usual floating-point type.
 constexpr size_t kMostMappedAhead = 32 * kMiB;
 constexpr uint64_t kLaunchesBetweenReviews = 64;
+// The fastest GPUs take about 100 microseconds to go through this much memory.
+constexpr size_t kBytesOfLongLaunch = 256 * kMiB;
 
 bool is_handed_on(const Slots& slots, const Call& call, size_t output) {
   const int alias = slots.aliases[output];
@@ -29,6 +33,11 @@ std::vector<size_t> sizes_of_next_outputs(const Slots& slots) {
   return total <= kMostMappedAhead ? sizes : std::vector<size_t>();
 }
 
+size_t total_bytes(const Slots& slots) {
+  return std::reduce(slots.input_sizes.begin(), slots.input_sizes.end()) +
+         std::reduce(slots.output_sizes.begin(), slots.output_sizes.end()) + slots.scratch_size;
+}
+
 // Host data is staged behind the subgraph's own scratch.
 size_t staging_offset(const Slots& slots) { return round_up(slots.scratch_size, kBlockUnit); }
 
@@ -36,6 +45,7 @@ size_t staging_offset(const Slots& slots) { return round_up(slots.scratch_size, 
 
 Subgraph::Subgraph(Slots slots, std::shared_ptr<Executable> executable, size_t max_recordings)
     : slots_(std::move(slots)),
+      is_long_(total_bytes(slots_) >= kBytesOfLongLaunch),
       producer_(slots_.output_sizes),
       recordings_(std::move(executable), max_recordings) {
   for (size_t i = 0; i < slots_.output_sizes.size(); ++i) {
@@ -51,7 +61,8 @@ void Subgraph::set_name(const std::string& function) {
   for (const auto& origin : origins_) origin->name = "a result of " + function;
 }
 
-Runtime::Runtime(MemorySource& source, Queue& queue) : source_(source), queue_(queue) {
+Runtime::Runtime(MemorySource& source, Queue& queue)
+    : source_(source), queue_(queue), timeline_(queue) {
   open_pool();
 }
 
@@ -61,10 +72,15 @@ Outcome Runtime::launch(Subgraph& subgraph, Call& call) {
   Pool& pool = pool_or_default(call.pool);
   const bool restored = allocate_with_retry(subgraph, call, pool);
   if (subgraph.launches_ == 1) pool.map_ahead(sizes_of_next_outputs(subgraph.slots_));
+  const bool is_marked = wants_marks(subgraph);
+  // This mark keeps the launch from holding up reads of earlier results.
+  if (is_marked) timeline_.mark();
   fill_addresses(subgraph.slots_, call, pool.scratch().address);
   const Recordings::Choice choice = choose_recording(subgraph, call);
   if (choice.recorded) pool.audit();
   if (choice.recording != nullptr) choice.recording->launch();
+  stamp_outputs(subgraph, call);
+  if (is_marked) timeline_.mark();
   return {choice.recorded, restored,       choice.repointed_slots,
           choice.evicted,  choice.seconds, subgraph.recordings_.size()};
 }
@@ -313,6 +329,16 @@ inline bool Runtime::allocate_outputs(Subgraph& subgraph, Call& call, Pool& pool
     }
   }
   return pool.advance(subgraph.producer_, wanted_, subgraph.origins_, call.outputs);
+}
+
+inline bool Runtime::wants_marks(const Subgraph& subgraph) {
+  if (queue_.is_inline()) return false;
+  return subgraph.is_long_ || timeline_.wants_marks(subgraph.producer_.id, subgraph.launches_);
+}
+
+inline void Runtime::stamp_outputs(const Subgraph& subgraph, Call& call) {
+  const Stamp stamp = timeline_.stamp(subgraph.producer_.id);
+  for (const Hold& output : call.outputs) output->stamp = stamp;
 }
 
 inline size_t Runtime::scratch_needed(const Slots& slots, const Call& call) const {

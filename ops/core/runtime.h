@@ -11,6 +11,7 @@
 #include "core/cell.h"
 #include "core/pool.h"
 #include "core/recordings.h"
+#include "core/timeline.h"
 #include "core/tree.h"
 
 namespace gtrees {
@@ -37,6 +38,7 @@ class Subgraph {
   friend class Runtime;
 
   const Slots slots_;
+  const bool is_long_;  // Its launches take so long that marking them all costs nothing.
   // The rest is guarded by the runtime's mutex.
   Producer producer_;
   std::vector<std::shared_ptr<Origin>> origins_;
@@ -107,6 +109,9 @@ class Runtime {
   enum Copy : uint8_t { kResized, kMoved };
   Hold allocate_copy(size_t nbytes, size_t bucket, Copy kind, StackPtr stack);
 
+  // Reads go through this, and do not take the runtime's lock.
+  Timeline& timeline() { return timeline_; }
+
   Pool* open_pool(size_t roundup_power2_divisions = 0);
   // The pool goes once its last cell has died. Waits for the queue.
   void close_pool(Pool* pool);
@@ -157,6 +162,8 @@ class Runtime {
   bool allocate_outputs(Subgraph& subgraph, Call& call, Pool& pool);
   Hold allocate_in_heap(Pool& pool, size_t nbytes, const std::shared_ptr<Origin>& origin,
                         size_t bucket = 0);
+  bool wants_marks(const Subgraph& subgraph);
+  void stamp_outputs(const Subgraph& subgraph, Call& call);
   size_t scratch_needed(const Slots& slots, const Call& call) const;
   void fill_addresses(const Slots& slots, Call& call, Address scratch);
   Recordings::Choice choose_recording(Subgraph& subgraph, const Call& call) const;
@@ -164,6 +171,7 @@ class Runtime {
   MemorySource& source_;
   Queue& queue_;
   Deaths deaths_;
+  Timeline timeline_;
 
   std::mutex mutex_;  // Guards all below.
   Statistics statistics_;

@@ -66,6 +66,8 @@ namespace gtrees::cuda {
   X(cuMemsetD8Async)                 \
   X(cuPointerGetAttribute)           \
   X(cuStreamBeginCapture)            \
+  X(cuStreamCreate)                  \
+  X(cuStreamDestroy)                 \
   X(cuStreamEndCapture)              \
   X(cuStreamGetCtx)                  \
   X(cuStreamIsCapturing)             \
@@ -130,6 +132,7 @@ struct Destroy {
 using Event = std::unique_ptr<CUevent_st, Destroy<&Driver::cuEventDestroy>>;
 using Graph = std::unique_ptr<CUgraph_st, Destroy<&Driver::cuGraphDestroy>>;
 using GraphExec = std::unique_ptr<CUgraphExec_st, Destroy<&Driver::cuGraphExecDestroy>>;
+using OwnStream = std::unique_ptr<CUstream_st, Destroy<&Driver::cuStreamDestroy>>;
 using Pinned = std::unique_ptr<std::byte, Destroy<&Driver::cuMemFreeHost>>;
 
 }  // namespace gtrees::cuda

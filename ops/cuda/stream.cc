@@ -51,6 +51,9 @@ Stream::Stream(CUstream stream, const Memory& memory, Address xla_address)
     : stream_(stream), context_(context_of(stream)), memory_(memory) {
   const ContextScope scope(context_);
   if (const auto region = allocation_at(xla_address)) xla_region_ = region->extent;
+  CUstream side_stream = nullptr;
+  GTREES_CU(cuStreamCreate, &side_stream, CU_STREAM_NON_BLOCKING);
+  side_stream_.reset(side_stream);
   // Pinning takes milliseconds, which no later call should have to pay.
   for (Staging& staging : ring_) staging.memory = allocate_pinned(kStagingSize);
   download_buffers_.push_back(allocate_pinned(kDownloadSize));
@@ -126,11 +129,19 @@ void Stream::next_staging_buffer() {
 }
 
 void Stream::download(void* to, Address from, size_t nbytes) {
+  download_on(stream_, to, from, nbytes);
+}
+
+void Stream::download_finished(void* to, Address from, size_t nbytes) {
+  download_on(side_stream_.get(), to, from, nbytes);
+}
+
+void Stream::download_on(CUstream stream, void* to, Address from, size_t nbytes) {
   if (nbytes == 0) return;
   const ContextScope scope(context_);
   Pinned pinned = nbytes <= kDownloadSize ? borrow_download_buffer() : nullptr;
-  GTREES_CU(cuMemcpyDtoHAsync, pinned ? pinned.get() : to, from, nbytes, stream_);
-  GTREES_CU(cuStreamSynchronize, stream_);
+  GTREES_CU(cuMemcpyDtoHAsync, pinned ? pinned.get() : to, from, nbytes, stream);
+  GTREES_CU(cuStreamSynchronize, stream);
   if (!pinned) return;
   std::memcpy(to, pinned.get(), nbytes);
   const std::scoped_lock lock(download_mutex_);

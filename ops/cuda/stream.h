@@ -30,6 +30,7 @@ class Stream final : public Queue {
   void fill(Address to, uint8_t byte, size_t nbytes) override;
   void upload(std::span<const Upload> uploads) override;
   void download(void* to, Address from, size_t nbytes) override;
+  void download_finished(void* to, Address from, size_t nbytes) override;
   std::unique_ptr<Fence> fence() override;
   bool idle() override;
   void wait() override;
@@ -45,12 +46,16 @@ class Stream final : public Queue {
   };
 
   void next_staging_buffer();
+  void download_on(CUstream stream, void* to, Address from, size_t nbytes);
   Pinned borrow_download_buffer();
 
   CUstream stream_;
   CUcontext context_;
   const Memory& memory_;
   Extent xla_region_;
+  // Only copies finished values to the host. It never waits for an event, so no read holds up
+  // another for longer than its copy takes.
+  OwnStream side_stream_;
 
   std::mutex upload_mutex_;  // Guards the ring and the place in it.
   std::array<Staging, 4> ring_;

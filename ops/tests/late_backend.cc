@@ -123,7 +123,7 @@ void ShadowMemory::require_mapped(Address address, size_t size) {
 void LateQueue::push(std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
   pending_.push_back(std::move(work));
-  if (random_() % 64 == 0) run_until(finished_ + (random_() % pending_.size()));
+  if (!is_stalled_ && random_() % 64 == 0) run_until(finished_ + (random_() % pending_.size()));
 }
 
 size_t LateQueue::pushed() {
@@ -167,7 +167,15 @@ void LateQueue::download(void* to, Address from, size_t nbytes) {
   *static_cast<Tag*>(to) = memory_.read(from, nbytes);
 }
 
-std::unique_ptr<Fence> LateQueue::fence() { return std::make_unique<LateFence>(*this); }
+void LateQueue::download_finished(void* to, Address from, size_t nbytes) {
+  *static_cast<Tag*>(to) = memory_.read(from, nbytes);
+}
+
+std::unique_ptr<Fence> LateQueue::fence() {
+  if (refuses_fences_) throw std::runtime_error("the driver failed");
+  ++fence_count_;
+  return std::make_unique<LateFence>(*this);
+}
 
 // Like a driver's graph, it is tied to the pages that were behind its addresses.
 class Kernel::Bound final : public Recording {

@@ -88,6 +88,7 @@ class LateQueue final : public Queue {
   void fill(Address to, uint8_t byte, size_t nbytes) override;
   void upload(std::span<const Upload> uploads) override;
   void download(void* to, Address from, size_t nbytes) override;
+  void download_finished(void* to, Address from, size_t nbytes) override;
   std::unique_ptr<Fence> fence() override;
   bool idle() override { return has_run(pushed()); }
   void wait() override { run_until(pushed()); }
@@ -95,9 +96,16 @@ class LateQueue final : public Queue {
   uintptr_t stream() const override { return 0; }
 
   bool has_run(size_t count);
+  // From now on work runs only when somebody waits for it.
+  void stall() { is_stalled_ = true; }
+  size_t fence_count() const { return fence_count_; }
+  void refuse_fences() { refuses_fences_ = true; }
 
  private:
   ShadowMemory& memory_;
+  std::atomic<bool> is_stalled_ = false;
+  std::atomic<bool> refuses_fences_ = false;
+  std::atomic<size_t> fence_count_ = 0;
   std::recursive_mutex mutex_;  // Guards all below.
   std::mt19937_64 random_;
   std::deque<std::function<void()>> pending_;

@@ -72,6 +72,10 @@ void RandomProgram::act(uint64_t action) {
       break;
     case 2:
       if (variable) rig_.expect_intact(*variable);
+      // Reading often would leave little work pending.
+      if (variable && (random_() % 8 == 0 || rig_.runtime.timeline().is_ready(*variable->cell))) {
+        rig_.read(*variable);
+      }
       break;
     case 3:
       kept_.push_back(variable);

@@ -85,6 +85,12 @@ Values Rig::call(Function& function, Values&& inputs) {
   return outputs;
 }
 
+void Rig::read(const Array& array) {
+  Tag tag = kGarbage;
+  runtime.timeline().read(&tag, *array.cell);
+  CHECK_EQ(tag, array.tag);
+}
+
 void Rig::expect_intact(const Array& array) {
   queue.push([this, address = array.address, nbytes = array.nbytes, tag = array.tag] {
     if (memory.read(address, nbytes) == tag) return;

@@ -63,6 +63,8 @@ class Rig {
   // left empty.
   Values call(Function& function, Values&& inputs);
 
+  // Reads a result as a user does, and fails the test unless it has its tag.
+  void read(const Array& array);
   // Queues a read that compares the array with its tag.
   void expect_intact(const Array& array);
   // Runs the queue and fails the test on any fault so far.

@@ -88,7 +88,7 @@ nb::object read_bytes(Array& array) {
   char* to = PyBytes_AsString(bytes.ptr());
   {
     const nb::gil_scoped_release release;
-    device.queue().download(to, block.address, block.nbytes);
+    device.timeline().read(to, *cell);
   }
   if (array.cell != nullptr && array.bytes_read == nullptr) {
     array.bytes_read = bytes.inc_ref().ptr();
@@ -99,14 +99,43 @@ nb::object read_bytes(Array& array) {
 
 nb::object wait_until_ready(Array& array) {
   const ExitGuard guard;
-  hold_value(array);
-  array.device->wait();
+  const Hold cell = hold_value(array);
+  Device& device = *array.device;
+  if (!device.queue().is_inline()) {
+    {
+      const nb::gil_scoped_release release;
+      device.timeline().wait(*cell);
+    }
+    device.drop_finished();
+  }
   return nb::borrow(reinterpret_cast<PyObject*>(&array));
 }
 
 nb::object is_ready(Array& array) {
-  hold_value(array);
-  return nb::bool_(array.device->queue().idle());
+  const ExitGuard guard;
+  const Hold cell = hold_value(array);
+  bool ready = true;
+  if (!array.device->queue().is_inline()) {
+    const nb::gil_scoped_release release;
+    ready = array.device->timeline().is_ready(*cell);
+  }
+  return nb::bool_(ready);
+}
+
+// Returns whether the read will have to copy from a GPU.
+nb::object expect_read(Array& array) {
+  const ExitGuard guard;
+  const Hold cell = hold_value(array);
+  if (array.device->queue().is_inline() || array.bytes_read != nullptr) return nb::bool_(false);
+  if (forbids_transfers(jax().guard_to_host)) {
+    true_array_of(array).attr("copy_to_host_async")();
+    return nb::bool_(false);
+  }
+  {
+    const nb::gil_scoped_release release;
+    array.device->timeline().expect_read(*cell);
+  }
+  return nb::bool_(true);
 }
 
 nb::object delete_array(Array& array) {
@@ -161,7 +190,7 @@ nb::object make_base_type(nb::handle jax_array) {
   if (nb::cast<size_t>(jax_array.attr("__basicsize__")) > offsetof(Array, aval)) {
     throw nb::import_error("this version of jax.Array is too large for gtrees to extend");
   }
-  static std::array<PyMethodDef, 9> methods{{
+  static std::array<PyMethodDef, 10> methods{{
       {"block_until_ready", guarded<wait_until_ready>, METH_NOARGS, nullptr},
       {"is_ready", guarded<is_ready>, METH_NOARGS, nullptr},
       {"is_deleted", guarded<is_deleted>, METH_NOARGS, nullptr},
@@ -169,6 +198,7 @@ nb::object make_base_type(nb::handle jax_array) {
       {"unsafe_buffer_pointer", guarded<address_of>, METH_NOARGS, nullptr},
       {"__jax_array__", guarded<true_array_of>, METH_NOARGS, nullptr},
       {"_flatten_for_jax", guarded<flatten_for_jax>, METH_NOARGS, nullptr},
+      {"_expect_read", guarded<expect_read>, METH_NOARGS, nullptr},
       {"_read_bytes", guarded<read_bytes>, METH_NOARGS, nullptr},
       {},
   }};

@@ -58,6 +58,7 @@ Hold copy_to_heap(Device& device, Address from, const Rows& rows, size_t bucket,
   }
   if (rows.to_pitch > rows.width) fill_block(device.queue(), cell->block, fill);
   device.queue().copy_rows(cell->block.address, from, rows);
+  cell->stamp = device.timeline().stamp();
   return cell;
 }
 
@@ -108,7 +109,11 @@ bool copy_to_host(void* to, const Leaf& leaf, size_t nbytes, nb::handle layout) 
   }
   std::optional<nb::gil_scoped_release> release;
   if (!device->queue().is_inline()) release.emplace();
-  device->queue().download(to, from, nbytes);
+  if (cell && release) {
+    device->timeline().read(to, *cell);
+  } else {
+    device->queue().download(to, from, nbytes);
+  }
   return true;
 }
 
@@ -134,6 +139,7 @@ nb::object copy_to(Device& device, const Leaf& leaf, nb::handle aval, size_t nby
     const Upload upload{cell->block.address, staged.data(), nbytes};
     const nb::gil_scoped_release release;
     device.queue().upload({&upload, 1});
+    cell->stamp = device.timeline().stamp();
   }
   return Array::make(aval, device, /*committed=*/false, std::move(cell));
 }

@@ -76,7 +76,7 @@ void Device::wait() {
   if (!is_started() || queue_->is_inline()) return;
   {
     const nb::gil_scoped_release release;
-    queue_->wait();
+    timeline().wait_for_all();
   }
   drop_finished();
 }

@@ -43,6 +43,9 @@ class Device {
   // Calls into it may wait for its lock, so release the GIL first.
   Runtime& runtime() const { return *runtime_; }
 
+  // Calls into it may wait for the queue, so release the GIL first.
+  Timeline& timeline() const { return runtime_->timeline(); }
+
   // Keeps arrays alive until the work queued so far has ended.
   void keep_until_done(std::vector<nb::object> arrays);
   void drop_finished();
