@@ -8,18 +8,27 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 option(GTREES_CORE_TESTS "Build the C++ tests instead of the Python extension" OFF)
+set(GTREES_SUITE "*" CACHE STRING "Which of the files tests/NAME_test.cc to build")
 set(GTREES_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+
+# Parsing these would be about half of each file's compile time, so they are precompiled.
+set(common_headers <algorithm> <array> <atomic> <chrono> <deque> <functional> <map> <memory> <mutex>
+                   <optional> <span> <string> <unordered_map> <vector>)
 
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cc)
 add_library(gtrees_core STATIC ${core_sources} cpu/host.cc)
 target_include_directories(gtrees_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(gtrees_core PUBLIC ${GTREES_WARNINGS})
+target_precompile_headers(gtrees_core PRIVATE ${common_headers})
 find_package(Threads REQUIRED)
 target_link_libraries(gtrees_core PUBLIC Threads::Threads)
 
 if(GTREES_CORE_TESTS)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/*.cc)
-  add_executable(core_tests ${test_sources})
+  file(GLOB suites CONFIGURE_DEPENDS tests/${GTREES_SUITE}_test.cc)
+  file(GLOB support CONFIGURE_DEPENDS tests/*.cc)
+  list(FILTER support EXCLUDE REGEX "_test.cc$")
+  add_executable(core_tests ${suites} ${support})
+  target_precompile_headers(core_tests PRIVATE ${common_headers} <random> <sstream>)
   target_link_libraries(core_tests PRIVATE gtrees_core)
   add_executable(churn EXCLUDE_FROM_ALL tests/benchmarks/churn.cc)
   target_link_libraries(churn PRIVATE gtrees_core)
@@ -55,6 +64,7 @@ endif()
 nanobind_add_module(_ops STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN gtrees
                     ${sources} ${cuda_sources} cpu/transfer.cc)
 target_include_directories(_ops SYSTEM PRIVATE ${header_folders})
+target_precompile_headers(_ops PRIVATE <nanobind/nanobind.h> ${common_headers})
 target_link_libraries(_ops PRIVATE gtrees_core ${CMAKE_DL_LIBS})
 install(TARGETS _ops LIBRARY DESTINATION gtrees)
 

@@ -1,6 +1,7 @@
-"""Builds and runs the C++ tests in ops/tests."""
+"""Builds and runs the C++ tests in ops/tests. `$CORE_TEST_FLAGS` goes to the compiler."""
 
 import fcntl
+import os
 import subprocess
 from pathlib import Path
 
@@ -14,7 +15,8 @@ SUITES = sorted(path.name.removesuffix("_test.cc") for path in ROOT.glob("ops/te
 def core_tests():
     folder = ROOT / "build" / "core-tests"
     folder.mkdir(parents=True, exist_ok=True)
-    options = ["-GNinja", "-DGTREES_CORE_TESTS=ON", "-DCMAKE_CXX_FLAGS=-O1"]
+    flags = os.environ.get("CORE_TEST_FLAGS", "-O1")
+    options = ["-GNinja", "-DGTREES_CORE_TESTS=ON", f"-DCMAKE_CXX_FLAGS={flags}"]
     # Parallel pytest workers share the folder.
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
