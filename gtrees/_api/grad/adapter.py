@@ -123,7 +123,7 @@ def _no_call(args: Args, kwargs: Kwargs) -> PyTree:
     raise AssertionError("no call is under way")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class _Ways:
     """The ways in which the tracker can go on with one call."""
 

@@ -1,6 +1,7 @@
 """Arithmetic on Python numbers and NumPy data that is done on the host before each call."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -39,9 +40,9 @@ class Expression:
 
 def leaf(index: int) -> Expression:
     def evaluate(leaves: Sequence[Any]) -> Any:
-        if not is_host_data(leaves[index]):
-            raise TypeError("this leaf is not on the host")
-        return leaves[index]
+        if type(value := leaves[index]) in _HOST_TYPES or is_host_data(value):
+            return value
+        raise TypeError("this leaf is not on the host")
 
     return Expression(index, evaluate, frozenset({index}))
 
@@ -56,17 +57,27 @@ def constant(value: Any) -> Expression:
 def applied(
     function: Callable[..., Any], args: Sequence[Expression], kwargs: Mapping[str, Expression]
 ) -> Expression:
+    parts = [*args, *kwargs.values()]
+    return Expression(
+        (function, *kwargs, *[part.key for part in parts]),
+        _evaluator(function, args, kwargs),
+        frozenset().union(*[part.leaves for part in parts]),
+        1 + sum(part.size for part in parts),
+    )
+
+
+def _evaluator(
+    function: Callable[..., Any], args: Sequence[Expression], kwargs: Mapping[str, Expression]
+) -> Callable[[Sequence[Any]], Any]:
+    if len(args) == 2 and not kwargs:  # Most are, and this is much faster.
+        left, right = (each.evaluate for each in args)
+        return lambda leaves: function(left(leaves), right(leaves))
+
     def evaluate(leaves: Sequence[Any]) -> Any:
         named = {name: each.evaluate(leaves) for name, each in kwargs.items()} if kwargs else kwargs
         return function(*[each.evaluate(leaves) for each in args], **named)
 
-    parts = [*args, *kwargs.values()]
-    return Expression(
-        (function, *kwargs, *[part.key for part in parts]),
-        evaluate,
-        frozenset().union(*[part.leaves for part in parts]),
-        1 + sum(part.size for part in parts),
-    )
+    return evaluate
 
 
 def key_of(value: Any) -> Hashable:
@@ -106,8 +117,16 @@ class Recipe:
 
     def prepare(self, leaves: Sequence[Any]) -> tuple["Choice", list[Any]]:
         """The static and the traced argument to add to a call."""
+        inputs = [_attempt(each, leaves, _as_input) for each in self.inputs]
+        if not self.statics:
+            return self._only_choice, inputs
         keys = tuple([_attempt(each, leaves, key_of) for each in self.statics])
-        return Choice(self, keys), [_attempt(each, leaves, _as_input) for each in self.inputs]
+        return Choice(self, keys), inputs
+
+    @functools.cached_property
+    def _only_choice(self) -> "Choice":
+        """A signature is found faster by the very object that it holds."""
+        return Choice(self)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -122,6 +141,8 @@ class Choice:
 
 
 def _as_input(value: Any) -> Any:
+    if type(value) is float:
+        return value
     if type(value) is bool:
         return np.bool_(value)
     return value if fits_device(value) else None

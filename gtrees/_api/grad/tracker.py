@@ -27,6 +27,7 @@ _COMPUTED = "computed_on_host"
 _MAX_SIGNATURES = 1024
 _MAX_STATIC_OBJECTS = 64
 _NO_RECIPE = Choice(Recipe()), ()
+_flatten = jax.tree_util.default_registry.flatten  # This skips two Python frames on each call.
 _MISSED = Fault(
     "it did something else than on an earlier call, though nothing that gtrees watches has "
     "changed, so earlier results may have been stale",
@@ -141,7 +142,7 @@ class Tracker:
             self.forget(ways)
         elif known:
             if known.recipes:
-                leaves, structure = jax.tree.flatten((args, kwargs))
+                leaves, structure = _flatten((args, kwargs))
                 if recipe := known.recipes.get(structure):
                     kwargs = {**kwargs, _COMPUTED: recipe.prepare(leaves)}
             if known.variables.watch.take_audit() and not jax.config.jax_no_tracing:

@@ -296,6 +296,8 @@ class Variables:
         if value.flags.writeable or getattr(value.base, "flags", value.flags).writeable:
             if owner.flags.forc and not owner.dtype.hasobject:
                 self._watch_bytes(label, owner, owner.nbytes)
+            elif owner.flags.forc and owner.dtype == object:  # Such as the devices of a mesh.
+                self._watch_elements(label, np.asarray(owner).ravel("K"))
             else:
                 self._note_gap(f"the array `{label}` cannot be compared", _REMEDY_FOR_ARRAYS)
 

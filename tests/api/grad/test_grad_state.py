@@ -107,6 +107,20 @@ def test_libraries_count_as_pure():
     assert (fast.stats().traces, fast.stats().fallbacks) == (1, 0)
 
 
+def test_an_array_of_objects():
+    table = np.array([[settings]], object)
+    fast = gtrees.grad(lambda x: table[0, 0].scale * x)
+    assert_follows_settings(lambda: fast(1.0))
+    table[0, 0] = types.SimpleNamespace(scale=5.0)
+    assert float(fast(1.0)) == 5
+
+
+def test_a_mesh_can_be_watched():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), "x")
+    fast = gtrees.grad(lambda x: x * mesh.size)
+    assert ([float(fast(1.0)) for _ in range(2)], fast.stats().fallbacks) == ([1, 1], 0)
+
+
 def test_under_jit_variables_are_read_once():
     settings.scale = 2.0
     fast = gtrees.jit(lambda x: gtrees.grad(scaled)(x))
