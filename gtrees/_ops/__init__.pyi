@@ -399,12 +399,10 @@ class ObjectReader:
         Returns the form, the kept leaves, the donated leaves and the objects, or None if something cannot be checked.
         """
 
-    def keep_latest(self, count: int) -> None: ...
+    def write(self, objects: tuple, indices: tuple, values: tuple) -> None:
+        """Stores each value in the variable with that index among the objects."""
 
-def set_attributes(objects: tuple, indices: tuple, name: str, values: tuple) -> None:
-    """
-    Stores each value in the object with that index, as `object.__setattr__` does.
-    """
+    def keep_latest(self, count: int) -> None: ...
 
 class Planner:
     def __init__(self, counters: Counters, static_positions: Sequence[int], static_names: Any, others_are_static: bool, pool: Pool | None) -> None: ...

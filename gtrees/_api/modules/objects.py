@@ -97,7 +97,9 @@ class _Reading(Wrapper):
         except updates.ChangesContainer:
             form.refusal = "it changes a list or a dictionary in place"
         else:
-            return updates.apply(outcome, objects)
+            self._reader.write(objects, outcome.indices, outcome.values)
+            graph = outcome.graph
+            return outcome.result if graph is None else updates.rebuild(outcome, graph, objects)
         return self._call(args, kwargs)
 
     def _leave_to_flax(self, reason: str, args: Args, kwargs: Kwargs) -> Any:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ... import _ops
 from ..._base.libraries import flax
 from ..._base.types import Leaf, PyTree
 from .forms import Copy
@@ -65,11 +64,8 @@ def observe(call: Callable[..., PyTree], copy: Copy) -> Outcome:
     return _outcome(result, objects, values, rewrites=False)
 
 
-def apply(outcome: Outcome, objects: tuple[Any, ...]) -> PyTree:
-    """Updates the real objects, and returns the call's result."""
-    _ops.set_attributes(objects, outcome.indices, flax.VALUE, outcome.values)
-    if (graph := outcome.graph) is None:
-        return outcome.result
+def rebuild(outcome: Outcome, graph: Graph, objects: tuple[Any, ...]) -> PyTree:
+    """Has Flax rewrite the real objects or make new ones, and returns the call's result."""
     leaves, arrays = outcome.result
     # Flax would put copies in their place, and the user may hold the originals.
     own = [(vars(objects[i]), name, vars(objects[i])[name]) for i, name in graph.containers]

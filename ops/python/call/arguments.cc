@@ -37,6 +37,29 @@ bool is_instance(nb::handle object, nb::handle type) {
   return PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
 
+bool is_before(nb::handle a, nb::handle b) {
+  if (Py_TYPE(a.ptr()) != Py_TYPE(b.ptr())) return false;
+  if (PyUnicode_CheckExact(a.ptr())) return PyUnicode_Compare(a.ptr(), b.ptr()) < 0;
+  return PyLong_CheckExact(a.ptr()) && PyObject_RichCompareBool(a.ptr(), b.ptr(), Py_LT) == 1;
+}
+
+// Counts the children first, and then the static fields. Returns -1 if it is neither.
+Py_ssize_t index_of_field(const Layout& layout, nb::handle name, Py_ssize_t guess) {
+  const Py_ssize_t children = std::ssize(layout.children);
+  const auto name_at = [&](Py_ssize_t i) {
+    return (i < children ? layout.children[i] : layout.statics[i - children]).name();
+  };
+  if (name_at(guess).is(name)) return guess;
+  const Py_ssize_t count = children + std::ssize(layout.statics);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (name_at(i).is(name)) return i;
+  }
+  for (Py_ssize_t i = 0; i < count && PyUnicode_CheckExact(name.ptr()); ++i) {
+    if (PyUnicode_Compare(name_at(i).ptr(), name.ptr()) == 0) return i;
+  }
+  return -1;
+}
+
 }  // namespace
 
 bool Key::operator==(const Key& other) const {
@@ -145,20 +168,50 @@ void Arguments::add_tree(nb::handle object, int depth) {
 }
 
 void Arguments::add_dictionary(nb::handle dictionary, nb::handle static_names, int depth) {
+  const size_t first_key = key_.values.size();
+  const size_t first = temporaries_.size();
+  if (!take_items_in_order(dictionary, PyDict_Size(dictionary.ptr()))) {
+    take_sorted_items(dictionary);
+  }
+  const size_t count = temporaries_.size() - first;
+  add_word(reinterpret_cast<uintptr_t>(&PyDict_Type));
+  add_word(count);
+  for (size_t i = 0; i < count; ++i) {
+    const nb::handle key = key_.values[first_key + i];
+    key_.hash = hash_combine(key_.hash, nb::hash(key));
+    if (static_names.is_valid() && PySet_Contains(static_names.ptr(), key.ptr()) == 1) {
+      add_static(temporaries_[first + i]);
+    } else {
+      add_tree(temporaries_[first + i], depth + 1);
+    }
+  }
+}
+
+// The dictionaries in a call's results are in order, and often are the next call's arguments.
+bool Arguments::take_items_in_order(nb::handle dictionary, Py_ssize_t count) {
+  PyObject* key = nullptr;
+  PyObject* item = nullptr;
+  for (Py_ssize_t i = 0, at = 0; i < count; ++i) {
+    if (PyDict_Next(dictionary.ptr(), &at, &key, &item) == 0 ||
+        (i > 0 && !is_before(key_.values.back(), key))) {
+      key_.values.resize(key_.values.size() - i);
+      temporaries_.resize(temporaries_.size() - i);
+      return false;
+    }
+    key_.values.push_back(nb::borrow(key));
+    temporaries_.push_back(nb::borrow(item));
+  }
+  return true;
+}
+
+void Arguments::take_sorted_items(nb::handle dictionary) {
   const nb::object keys = checked(PyDict_Keys(dictionary.ptr()));
   if (PyList_Sort(keys.ptr()) != 0) throw nb::python_error();
   const Py_ssize_t count = PyList_Size(keys.ptr());
-  add_word(reinterpret_cast<uintptr_t>(&PyDict_Type));
-  add_word(count);
   for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* key = PyList_GetItem(keys.ptr(), i);
-    const nb::object value = checked(PyObject_GetItem(dictionary.ptr(), key));
-    add_hashed_value(key);
-    if (static_names.is_valid() && PySet_Contains(static_names.ptr(), key) == 1) {
-      add_static(value);
-    } else {
-      add_tree(value, depth + 1);
-    }
+    temporaries_.push_back(checked(PyObject_GetItem(dictionary.ptr(), key)));
+    key_.values.push_back(nb::borrow(key));
   }
 }
 
@@ -213,11 +266,11 @@ void Arguments::add_other(nb::handle object, int depth) {
 bool Arguments::add_by_layout(nb::handle object, const Layout& layout, int depth) {
   if (layout.kind == Layout::Kind::kRule) return false;
   if (layout.kind == Layout::Kind::kFields) return add_fields(object, layout, depth);
-  const nb::object child = attribute_of(object, layout.children[0]);
+  const nb::object child = layout.children[0].of(object);
   if (!child.is_valid()) return false;
   if (layout.kind == Layout::Kind::kMapping && !is_dictionary(child)) return false;
   if (layout.kind == Layout::Kind::kVariable) {
-    const nb::object metadata = attribute_of(object, layout.statics[0]);
+    const nb::object metadata = layout.statics[0].of(object);
     if (!metadata.is_valid() || !is_dictionary(metadata)) return false;
     key_.values.push_back(checked(PyDict_Copy(metadata.ptr())));
   }
@@ -231,23 +284,29 @@ bool Arguments::add_by_layout(nb::handle object, const Layout& layout, int depth
 
 bool Arguments::add_fields(nb::handle object, const Layout& layout, int depth) {
   const nb::object fields = checked(PyObject_GenericGetDict(object.ptr(), nullptr));
+  const Py_ssize_t children = std::ssize(layout.children);
+  const Py_ssize_t count = children + std::ssize(layout.statics);
+  if (PyDict_Size(fields.ptr()) != count) return false;
   const size_t first = temporaries_.size();
-  const size_t count = layout.children.size() + layout.statics.size();
-  if (std::cmp_not_equal(PyDict_Size(fields.ptr()), count)) return false;
-  for (const auto* names : {&layout.children, &layout.statics}) {
-    for (const nb::object& name : *names) {
-      PyObject* value = PyDict_GetItemWithError(fields.ptr(), name.ptr());
-      if (value == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
-      if (value == nullptr) return false;
-      temporaries_.push_back(nb::borrow(value));
+  const size_t first_static = key_.values.size();
+  temporaries_.resize(first + children);
+  key_.values.resize(first_static + count - children);
+  // No two keys are equal, so each field gets its value if each key is that of a field.
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t i = 0, at = 0; i < count; ++i) {
+    const bool has_next = PyDict_Next(fields.ptr(), &at, &name, &value) != 0;
+    const Py_ssize_t field = has_next ? index_of_field(layout, name, i) : -1;
+    if (field < 0) {
+      temporaries_.resize(first);
+      key_.values.resize(first_static);
+      return false;
     }
+    (field < children ? temporaries_[first + field]
+                      : key_.values[first_static + field - children]) = nb::borrow(value);
   }
   add_word(kLayout);
-  const size_t first_static = first + layout.children.size();
-  for (size_t i = first_static; i < first + count; ++i) {
-    key_.values.push_back(std::move(temporaries_[i]));
-  }
-  for (size_t i = first; i < first_static; ++i) add_tree(temporaries_[i], depth + 1);
+  for (Py_ssize_t i = 0; i < children; ++i) add_tree(temporaries_[first + i], depth + 1);
   return true;
 }
 

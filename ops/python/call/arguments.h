@@ -48,6 +48,10 @@ class Arguments {
   void add_leaf(nb::handle object, Leaf::Kind kind, Foreign* foreign = nullptr);
   void add_tree(nb::handle object, int depth);
   void add_dictionary(nb::handle dictionary, nb::handle static_names, int depth);
+  // These two append the keys to the key's values, and the items to `temporaries_`. The first
+  // returns false, having added nothing, unless the keys are in order already.
+  bool take_items_in_order(nb::handle dictionary, Py_ssize_t count);
+  void take_sorted_items(nb::handle dictionary);
   void add_uncommon(nb::handle object, int depth);
   void add_other(nb::handle object, int depth);
   // These two return false, having added nothing, if the class's rule must run instead.

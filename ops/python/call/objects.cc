@@ -3,7 +3,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <memory>
+#include <optional>
 
 #include "python/array/array.h"
 #include "python/base/exit.h"
@@ -15,7 +17,6 @@ namespace gtrees::python {
 namespace {
 
 constexpr int kMaxDepth = 500;
-constexpr int kPartBits = 8;
 
 // What becomes of a value that holds no others.
 enum class Role : uint8_t {
@@ -30,9 +31,15 @@ bool is_same(nb::handle a, nb::handle b) {
   return a.is(b) || (a.type().is(b.type()) && a.equal(b));
 }
 
-constexpr uint64_t word_of(Part part, uint64_t count) {
-  return count << kPartBits | static_cast<uint64_t>(part);
-}
+// One part of a form. What comes before it in the form decides all but its kind and count.
+struct Item {
+  bool operator==(const Item& other) const { return part == other.part && count == other.count; }
+
+  Part part;
+  bool takes_numbers;  // Whether a number in this leaf's place would be a leaf too.
+  uint32_t count;
+  const Layout* layout;  // Null unless its attributes are read one by one.
+};
 
 struct Form {
   bool operator==(const Form& other) const {
@@ -40,10 +47,11 @@ struct Form {
            std::ranges::equal(values, other.values, is_same);
   }
 
-  std::vector<uint64_t> parts;  // Each is a Part, below its count.
+  std::vector<Item> parts;
   std::vector<nb::object> values;
   // Those of the static arguments. One that is changed in place equals itself, but for its hash.
   std::vector<Py_hash_t> hashes;
+  size_t object_count = 0;
 };
 
 // Numbers objects in the order in which they are first seen. Once grown, it allocates nothing.
@@ -51,12 +59,16 @@ class Numbering {
  public:
   // Returns the object's index if it has one, and otherwise gives it the next and returns -1.
   int find_or_add(nb::handle object) {
-    if (2 * objects_.size() >= slots_.size()) grow();
+    if (2 * objects_.size() >= slots_.size()) reserve(2 * objects_.size());
     int& index = slot_of(object);
     if (index >= 0) return index;
     index = static_cast<int>(objects_.size());
     objects_.push_back(nb::borrow(object));
     return -1;
+  }
+  void reserve(size_t count) {
+    slots_.assign(std::bit_ceil(4 * count + 16), -1);
+    for (size_t i = 0; i < objects_.size(); ++i) slot_of(objects_[i]) = static_cast<int>(i);
   }
   std::vector<nb::object>& objects() { return objects_; }
   void clear() {
@@ -71,10 +83,6 @@ class Numbering {
       int& index = slots_[probe & (slots_.size() - 1)];
       if (index < 0 || objects_[index].is(object)) return index;
     }
-  }
-  void grow() {
-    slots_.assign(std::max<size_t>(256, 4 * slots_.size()), -1);
-    for (size_t i = 0; i < objects_.size(); ++i) slot_of(objects_[i]) = static_cast<int>(i);
   }
 
   std::vector<int> slots_;  // Its size is a power of two.
@@ -101,37 +109,39 @@ nb::object take_tuple(std::vector<nb::object>& items) {
   return tuple;
 }
 
-// One pass over the arguments of one call. It writes down their form, unless one is `expected`. It
-// then only compares, which is faster, and stops at the first difference.
-class Reading {
- public:
-  void add(Part part, uint64_t count = 0) {
-    if (expected == nullptr) {
-      form.parts.push_back(word_of(part, count));
-    } else {
-      is_known = is_known && is_next(word_of(part, count));
-      ++parts_seen_;
-    }
+// What a call's arguments hold besides their form.
+struct Contents {
+  void add_leaf(nb::handle leaf, bool is_donated) {
+    (is_donated ? donated : kept).push_back(nb::borrow(leaf));
   }
-  void add_value(nb::handle value) {
-    if (expected == nullptr) {
-      form.values.push_back(nb::borrow(value));
-    } else {
-      is_known = is_known && values_seen_ < expected->values.size() &&
-                 is_same(nb::borrow(value), expected->values[values_seen_++]);
-    }
+  void clear() {
+    numbering.clear();
+    kept.clear();
+    donated.clear();
   }
 
-  void add_argument(nb::handle argument, bool is_static) {
-    // For one without a hash, Python gives the reason.
-    if (is_static && form.hashes.emplace_back(PyObject_Hash(argument.ptr())) == -1) PyErr_Clear();
-    add_tree(argument, is_static ? Role::kStatic : Role::kLeaf, 0);
+  Numbering numbering;
+  std::vector<nb::object> kept, donated;
+};
+
+// One pass over the arguments of one call, which writes down their form.
+class Reading {
+ public:
+  Reading(Contents& contents, Layouts& layouts, nb::handle describe, Role role_in_containers)
+      : contents_(contents),
+        layouts_(layouts),
+        describe_(describe),
+        role_in_containers_(role_in_containers) {}
+
+  void add(Part part, Py_ssize_t count = 0, const Layout* layout = nullptr) {
+    form.parts.push_back({part, false, static_cast<uint32_t>(count), layout});
   }
+  void add_value(nb::handle value) { form.values.push_back(nb::borrow(value)); }
 
   // The caller keeps `object` alive: a pytree rule may run, and let other threads change anything.
   void add_tree(nb::handle object, Role role, int depth) {
     const PyTypeObject* type = Py_TYPE(object.ptr());
-    const Role inner = role == Role::kData ? role_in_containers : role;
+    const Role inner = role == Role::kData ? role_in_containers_ : role;
     if (depth > kMaxDepth || !is_known) {
       is_known = false;
     } else if (type == &PyTuple_Type || type == &PyList_Type) {
@@ -143,58 +153,26 @@ class Reading {
     } else if (role == Role::kStatic || object.is_none()) {
       add_static(object);
     } else if (is_array(object)) {
-      add_leaf(object);
+      add_leaf(object, role);
     } else {
       add_uncommon(object, role, depth);
     }
   }
 
-  void clear() {
-    form.parts.clear();
-    form.values.clear();
-    form.hashes.clear();
-    numbering.clear();
-    kept.clear();
-    donated.clear();
-    is_known = true;
-    parts_seen_ = values_seen_ = 0;
-  }
-
-  Layouts* layouts = nullptr;
-  nb::handle describe;
-  Role role_in_containers = Role::kLeaf;
-  bool is_donating = false;
-  const Form* expected = nullptr;
-
   Form form;
-  Numbering numbering;
-  std::vector<nb::object> kept, donated;
-  bool is_known = true;  // Whether all that has been met can be checked, and is as expected.
+  bool is_donating = false;
+  bool is_known = true;  // Whether all that has been met can be checked.
 
  private:
-  bool is_next(uint64_t word) const {
-    return parts_seen_ < expected->parts.size() && expected->parts[parts_seen_] == word;
-  }
-
-  // Most items are static, and hold the very object that is expected.
-  bool skips_item(nb::handle key, nb::handle value) {
-    if (expected == nullptr || !is_known || !is_next(word_of(Part::kStatic, 0)) ||
-        !key.is(expected->values[values_seen_]) || !value.is(expected->values[values_seen_ + 1])) {
-      return false;
-    }
-    ++parts_seen_;
-    values_seen_ += 2;
-    return true;
-  }
-
   void add_static(nb::handle value) {
     add(Part::kStatic);
     add_value(value);
   }
 
-  void add_leaf(nb::handle leaf) {
+  void add_leaf(nb::handle leaf, Role role) {
     add(Part::kLeaf, is_donating ? 1 : 0);
-    (is_donating ? donated : kept).push_back(nb::borrow(leaf));
+    form.parts.back().takes_numbers = role != Role::kEither;
+    contents_.add_leaf(leaf, is_donating);
   }
 
   void add_children(nb::handle tuple, Role role, int depth) {
@@ -212,7 +190,6 @@ class Reading {
     PyObject* key = nullptr;
     PyObject* item = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(dictionary.ptr(), &at, &key, &item) != 0; --left) {
-      if (skips_item(key, item)) continue;
       const nb::object name = nb::borrow(key);
       const nb::object value = nb::borrow(item);
       add_value(name);
@@ -222,27 +199,27 @@ class Reading {
   }
 
   const Layout& layout_of(nb::handle object) const {
-    const Layout* layout = layouts->find(object.type());
-    return layout != nullptr ? *layout : layouts->learn(object.type(), describe);
+    const Layout* layout = layouts_.find(object.type());
+    return layout != nullptr ? *layout : layouts_.learn(object.type(), describe_);
   }
 
-  nb::object required(nb::handle object, nb::handle name) {
-    nb::object value = attribute_of(object, name);
+  nb::object required(nb::handle object, const Attribute& attribute) {
+    nb::object value = attribute.of(object);
     is_known &= value.is_valid();
     return value.is_valid() ? std::move(value) : nb::none();
   }
 
   void add_uncommon(nb::handle object, Role role, int depth) {
     const Layout& layout = layout_of(object);
-    const Role inner = role == Role::kData ? role_in_containers : role;
+    const Role inner = role == Role::kData ? role_in_containers_ : role;
     if (layout.kind == Layout::Kind::kObject || layout.kind == Layout::Kind::kVariable) {
       add_mutable(object, layout, depth);
     } else if (layout.kind == Layout::Kind::kRecord) {
-      add(Part::kRecord, layout.statics.size());
+      add(Part::kRecord, std::ssize(layout.statics), &layout);
       add_value(object.type());
-      for (const nb::object& name : layout.statics) add_value(required(object, name));
+      for (const Attribute& each : layout.statics) add_value(required(object, each));
     } else if (layout.kind == Layout::Kind::kMapping) {
-      add(Part::kMapping);
+      add(Part::kMapping, 0, &layout);
       add_value(object.type());
       add_tree(required(object, layout.children[0]), inner, depth + 1);
     } else if (layout.kind == Layout::Kind::kUnknown) {
@@ -257,12 +234,12 @@ class Reading {
       add_static(object);
     } else {
       is_known &= is_number(object);
-      add_leaf(object);
+      add_leaf(object, role);
     }
   }
 
   void add_mutable(nb::handle object, const Layout& layout, int depth) {
-    if (const int index = numbering.find_or_add(object); index >= 0) {
+    if (const int index = contents_.numbering.find_or_add(object); index >= 0) {
       add(Part::kSeen, index);
       return;
     }
@@ -271,7 +248,7 @@ class Reading {
       add_attributes(object, layout, depth);
       return;
     }
-    add(Part::kVariable);
+    add(Part::kVariable, 0, &layout);
     add_tree(required(object, layout.statics[0]), Role::kStatic, depth + 1);
     add_tree(required(object, layout.children[0]), Role::kLeaf, depth + 1);
   }
@@ -292,11 +269,134 @@ class Reading {
     const auto role_of = [&](nb::handle name) {
       return PyDict_GetItem(is_data.ptr(), name.ptr()) == Py_True ? Role::kData : Role::kStatic;
     };
-    add_items(Part::kObject, attributes, depth, role_of, layout.statics[0]);
+    add_items(Part::kObject, attributes, depth, role_of, layout.statics[0].name());
   }
 
-  size_t parts_seen_ = 0;
-  size_t values_seen_ = 0;
+  Contents& contents_;
+  Layouts& layouts_;
+  nb::handle describe_;
+  Role role_in_containers_;
+};
+
+// One pass over the arguments of one call, which compares all of them with a form. That is several
+// times faster than to write theirs down. It may refuse arguments that a `Reading` finds alike.
+//
+// A comparison or a pytree rule may run Python, and so let other threads change anything. Each
+// method therefore holds what it uses across one, and takes what nobody holds for it.
+class Matching {
+ public:
+  Matching(Contents& contents, const Form& form)
+      : contents_(contents), item_(form.parts.data()), value_(form.values.data()) {
+    contents.numbering.reserve(form.object_count);
+  }
+
+  [[gnu::always_inline]] bool matches(nb::handle object) {
+    const Item& item = *item_++;
+    if (item.part == Part::kStatic) return is_next_value(object);
+    if (item.part == Part::kLeaf) return matches_leaf(object, item);
+    return object.is_valid() && matches_parent(object, item);
+  }
+
+ private:
+  [[gnu::always_inline]] bool is_next_value(nb::handle value) {
+    const nb::handle expected = *value_++;
+    return value.is(expected) || is_equal(value, expected);
+  }
+  [[gnu::noinline]] static bool is_equal(nb::handle value, nb::handle expected) {
+    return value.is_valid() && is_same(nb::borrow(value), expected);
+  }
+  bool has_next_type(nb::handle object) { return object.type().is(*value_++); }
+
+  bool matches_leaf(nb::handle object, const Item& item) {
+    if (!object.is_valid()) return false;
+    contents_.add_leaf(object, item.count != 0);
+    return is_array(object) || (item.takes_numbers && is_number(object) &&
+                                call(jax().flatten_one_level, object).is_none());
+  }
+
+  bool matches_parent(nb::handle object, const Item& item) {
+    switch (item.part) {
+      case Part::kTuple:
+        return PyTuple_CheckExact(object.ptr()) && matches_children(nb::borrow(object), item);
+      case Part::kList:
+        return PyList_CheckExact(object.ptr()) &&
+               matches_children(checked(PyList_AsTuple(nb::borrow(object).ptr())), item);
+      case Part::kDict:
+        return PyDict_CheckExact(object.ptr()) && matches_items(nb::borrow(object), item);
+      case Part::kMapping:
+        return has_next_type(object) &&
+               matches_attribute(nb::borrow(object), item.layout->children[0]);
+      case Part::kNode:
+        return has_next_type(object) && matches_node(nb::borrow(object), item);
+      case Part::kObject:
+        return is_new(object) &&
+               matches_items(checked(PyObject_GenericGetDict(object.ptr(), nullptr)), item);
+      case Part::kVariable:
+        return is_new(object) && matches_attribute(object, item.layout->statics[0]) &&
+               matches_attribute(object, item.layout->children[0]);
+      case Part::kRecord:
+        return has_next_type(object) && matches_record(nb::borrow(object), *item.layout);
+      case Part::kSeen:
+        return object.is(contents_.numbering.objects()[item.count]);
+      default:
+        return false;
+    }
+  }
+
+  // The numbering then holds it.
+  bool is_new(nb::handle object) {
+    return has_next_type(object) && contents_.numbering.find_or_add(object) < 0;
+  }
+
+  [[gnu::always_inline]] bool matches_attribute(nb::handle object, const Attribute& attribute) {
+    const nb::handle value = attribute.peek(object);
+    return value.is_valid() ? matches(value) : matches(attribute.of(object));
+  }
+
+  bool matches_record(nb::handle record, const Layout& layout) {
+    return std::ranges::all_of(layout.statics, [&](const Attribute& attribute) {
+      const nb::handle value = attribute.peek(record);
+      return value.is_valid() ? is_next_value(value) : is_next_value(attribute.of(record));
+    });
+  }
+
+  bool matches_node(nb::handle object, const Item& item) {
+    const nb::object node = call(jax().flatten_one_level, object);
+    return !node.is_none() && is_next_value(PyTuple_GetItem(node.ptr(), 1)) &&
+           matches_children(checked(PySequence_Tuple(PyTuple_GetItem(node.ptr(), 0))), item);
+  }
+
+  bool matches_children(nb::handle tuple, const Item& item) {
+    if (PyTuple_Size(tuple.ptr()) != item.count) return false;
+    for (uint32_t i = 0; i < item.count; ++i) {
+      if (!matches(PyTuple_GetItem(tuple.ptr(), i))) return false;
+    }
+    return true;
+  }
+
+  bool matches_items(nb::handle dictionary, const Item& item) {
+    if (PyDict_Size(dictionary.ptr()) != item.count) return false;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t left = item.count, at = 0; left > 0; --left) {
+      if (PyDict_Next(dictionary.ptr(), &at, &key, &value) == 0) return false;
+      if (key != value_->ptr()) {
+        if (!matches_item(key, nb::borrow(value))) return false;
+        continue;
+      }
+      ++value_;
+      if (!matches(value)) return false;
+    }
+    return true;
+  }
+
+  [[gnu::noinline]] bool matches_item(nb::handle key, nb::handle value) {
+    return is_next_value(key) && matches(value);
+  }
+
+  Contents& contents_;
+  const Item* item_;
+  const nb::object* value_;
 };
 
 // Some of a function's parameters.
@@ -324,24 +424,41 @@ class ObjectReader {
 
   nb::object read(const nb::tuple& args, const nb::dict& kwargs) {
     const ExitGuard guard;
-    static auto* const kReadings = new Recycler<Reading>();
-    const auto reading = kReadings->borrow();
-    std::shared_ptr<Entry> entry;
+    static auto* const kContents = new Recycler<Contents>();
+    const auto contents = kContents->borrow();
+    std::shared_ptr<Entry> entry = entries_.empty() ? nullptr : entries_.front();
+    std::optional<Form> form;
     try {
-      if (!entries_.empty()) entry = entries_.front();
-      if (!entry || !add_arguments(*reading, &entry->form, args, kwargs)) {
-        reading->clear();
-        if (!add_arguments(*reading, nullptr, args, kwargs)) return nb::none();
-        entry = find(reading->form);
+      if (!entry || !matches(*contents, entry->form, args, kwargs)) {
+        contents->clear();
+        form = form_of(*contents, args, kwargs);
+        if (!form) return nb::none();
+        entry = find(*form);
       }
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
       return nb::none();
     }
-    const nb::object kept = take_tuple(reading->kept);
-    const nb::object donated = take_tuple(reading->donated);
-    if (!entry) entry = add(reading->form, nb::make_tuple(args, kwargs, kept, donated));
-    return nb::make_tuple(entry->object, kept, donated, take_tuple(reading->numbering.objects()));
+    const nb::object kept = take_tuple(contents->kept);
+    const nb::object donated = take_tuple(contents->donated);
+    if (form && !entry) entry = add(*form, nb::make_tuple(args, kwargs, kept, donated));
+    return nb::make_tuple(entry->object, kept, donated, take_tuple(contents->numbering.objects()));
+  }
+
+  void write(const nb::tuple& objects, const nb::tuple& indices, const nb::tuple& values) {
+    const Py_ssize_t count = PyTuple_Size(indices.ptr());
+    if (count != PyTuple_Size(values.ptr()))
+      throw std::invalid_argument("each index needs a value");
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      const nb::handle object =
+          PyTuple_GetItem(objects.ptr(), PyLong_AsSsize_t(PyTuple_GetItem(indices.ptr(), i)));
+      if (!object.is_valid()) throw nb::python_error();
+      const Layout* layout = layouts_.find(object.type());
+      if (layout == nullptr || layout->kind != Layout::Kind::kVariable) {
+        throw std::invalid_argument("only a variable that has been read takes a value");
+      }
+      layout->children[0].set(object, PyTuple_GetItem(values.ptr(), i));
+    }
   }
 
   // Forgets all but the `count` forms that were used last.
@@ -368,26 +485,49 @@ class ObjectReader {
     nb::object object;  // What Python has made of it.
   };
 
-  // Returns whether they can be checked, and have the form that is expected, if one is.
-  bool add_arguments(Reading& reading, const Form* expected, const nb::tuple& args,
-                     const nb::dict& kwargs) {
-    reading.expected = expected;
-    reading.layouts = &layouts_;
-    reading.describe = describe_;
-    reading.role_in_containers = role_in_containers_;
+  bool matches(Contents& contents, const Form& form, const nb::tuple& args,
+               const nb::dict& kwargs) const {
+    Matching matching(contents, form);
+    return matching.matches(args) && matching.matches(kwargs) &&
+           (form.hashes.empty() || form.hashes == hashes_of(args, kwargs));
+  }
+
+  // Returns nothing if they cannot be checked.
+  std::optional<Form> form_of(Contents& contents, const nb::tuple& args, const nb::dict& kwargs) {
+    Reading reading(contents, layouts_, describe_, role_in_containers_);
+    const auto role = [](bool is_static) { return is_static ? Role::kStatic : Role::kLeaf; };
     const Py_ssize_t count = PyTuple_Size(args.ptr());
     reading.add(Part::kTuple, count);
     for (Py_ssize_t i = 0; i < count; ++i) {
       reading.is_donating = donated_.has(i, count);
-      reading.add_argument(PyTuple_GetItem(args.ptr(), i), statics_.has(i, count));
+      reading.add_tree(PyTuple_GetItem(args.ptr(), i), role(statics_.has(i, count)), 0);
     }
-    reading.add(Part::kDict, kwargs.size());
+    reading.add(Part::kDict, PyDict_Size(kwargs.ptr()));
     for (const auto [name, value] : kwargs) {
       reading.is_donating = donated_.has(name);
       reading.add_value(name);
-      reading.add_argument(value, statics_.has(name));
+      reading.add_tree(value, role(statics_.has(name)), 0);
     }
-    return reading.is_known && (expected == nullptr || expected->hashes == reading.form.hashes);
+    if (!reading.is_known) return {};
+    reading.form.hashes = hashes_of(args, kwargs);
+    reading.form.object_count = contents.numbering.objects().size();
+    return std::move(reading.form);
+  }
+
+  std::vector<Py_hash_t> hashes_of(const nb::tuple& args, const nb::dict& kwargs) const {
+    std::vector<Py_hash_t> hashes;
+    const auto add = [&](nb::handle argument) {
+      // For one without a hash, Python gives the reason.
+      if (hashes.emplace_back(PyObject_Hash(argument.ptr())) == -1) PyErr_Clear();
+    };
+    const Py_ssize_t count = PyTuple_Size(args.ptr());
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (statics_.has(i, count)) add(PyTuple_GetItem(args.ptr(), i));
+    }
+    for (const auto [name, value] : kwargs) {
+      if (statics_.has(name)) add(value);
+    }
+    return hashes;
   }
 
   // Comparing may run Python, and so let another thread change the entries.
@@ -404,9 +544,7 @@ class ObjectReader {
 
   std::shared_ptr<Entry> add(const Form& form, nb::handle example) {
     nb::list parts;
-    for (const uint64_t word : form.parts) {
-      parts.append(nb::make_tuple(static_cast<Part>(word & 0xffU), word >> kPartBits));
-    }
+    for (const Item& item : form.parts) parts.append(nb::make_tuple(item.part, item.count));
     auto entry = std::make_shared<Entry>(Entry{form, make_form_(parts, form.values, *example)});
     entries_.insert(entries_.begin(), entry);
     return entry;
@@ -418,19 +556,6 @@ class ObjectReader {
   Layouts layouts_;
   std::vector<std::shared_ptr<Entry>> entries_;  // The one used last comes first.
 };
-
-void set_attributes(const nb::tuple& objects, const nb::tuple& indices, const nb::str& name,
-                    const nb::tuple& values) {
-  if (indices.size() != values.size()) throw std::invalid_argument("each index needs a value");
-  for (Py_ssize_t i = 0; i < PyTuple_Size(indices.ptr()); ++i) {
-    PyObject* object =
-        PyTuple_GetItem(objects.ptr(), PyLong_AsSsize_t(PyTuple_GetItem(indices.ptr(), i)));
-    if (object == nullptr ||
-        PyObject_GenericSetAttr(object, name.ptr(), PyTuple_GetItem(values.ptr(), i)) != 0) {
-      throw nb::python_error();
-    }
-  }
-}
 
 }  // namespace
 
@@ -467,9 +592,9 @@ void bind_objects(nb::module_& module) {
       .def("read", &ObjectReader::read, "args"_a, "kwargs"_a,
            "Returns the form, the kept leaves, the donated leaves and the objects, or None if "
            "something cannot be checked.")
+      .def("write", &ObjectReader::write, "objects"_a, "indices"_a, "values"_a,
+           "Stores each value in the variable with that index among the objects.")
       .def("keep_latest", &ObjectReader::keep_latest, "count"_a);
-  module.def("set_attributes", &set_attributes, "objects"_a, "indices"_a, "name"_a, "values"_a,
-             "Stores each value in the object with that index, as `object.__setattr__` does.");
 }
 
 }  // namespace gtrees::python

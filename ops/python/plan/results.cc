@@ -1,5 +1,8 @@
 #include "python/plan/results.h"
 
+#include <algorithm>
+#include <map>
+
 namespace gtrees::python {
 namespace {
 
@@ -14,76 +17,116 @@ nb::object make_named_tuple(nb::handle type, nb::handle items) {
   return checked(kNewTuple(reinterpret_cast<PyTypeObject*>(type.ptr()), arguments.ptr(), nullptr));
 }
 
+std::vector<nb::object> parts_of(Build kind, uint32_t count, nb::handle detail) {
+  if (kind != Build::kDict && kind != Build::kInstance) return {nb::borrow(detail)};
+  std::vector<nb::object> parts;
+  for (const nb::handle part : detail) parts.push_back(nb::borrow(part));
+  if (parts.size() != 1 + count) throw std::invalid_argument("each child needs a name");
+  return parts;
+}
+
+// Parts with the same addresses build the same. A dictionary that is only copied counts by its
+// items.
+std::vector<PyObject*> addresses_in(Build kind, const std::vector<nb::object>& parts) {
+  std::vector<PyObject*> addresses(parts.size());
+  std::ranges::transform(parts, addresses.begin(), &nb::object::ptr);
+  if (kind != Build::kDict) return addresses;
+  addresses[0] = nullptr;
+  addresses.push_back(nullptr);
+  for (const auto [key, value] : nb::cast<nb::dict>(parts[0])) {
+    addresses.insert(addresses.end(), {key.ptr(), value.ptr()});
+  }
+  return addresses;
+}
+
 }  // namespace
 
+// Builds one tree. Each method takes the nodes of the children that it builds.
+class ResultTree::Builder {
+ public:
+  Builder(const ResultTree& tree, std::span<const nb::object> outputs)
+      : next_(tree.nodes_.data()), parts_(tree.parts_.data()), outputs_(outputs) {}
+
+  nb::object build() {
+    const Node node = *next_++;
+    return node.kind == Build::kOutput ? outputs_[node.count] : build_other(node);
+  }
+
+ private:
+  nb::object build_other(Node node) {
+    const nb::object* parts = parts_ + node.first_part;
+    switch (node.kind) {
+      case Build::kOutput:
+        break;
+      case Build::kNone:
+        return nb::none();
+      case Build::kTuple:
+        return fill(PyTuple_New(node.count), PyTuple_SetItem, node.count);
+      case Build::kList:
+        return fill(PyList_New(node.count), PyList_SetItem, node.count);
+      case Build::kNamedTuple:
+        return make_named_tuple(*parts, fill(PyTuple_New(node.count), PyTuple_SetItem, node.count));
+      case Build::kCustom:
+        return call(*parts, fill(PyList_New(node.count), PyList_SetItem, node.count));
+      case Build::kConstant:
+        return *parts;
+      case Build::kInstance:
+        return store(allocate(*parts, 0), PyObject_GenericSetAttr, {parts + 1, node.count});
+      case Build::kDict:
+        return store(checked(PyDict_Copy(parts->ptr())), PyDict_SetItem, {parts + 1, node.count});
+      case Build::kKey:
+        return build_key(*parts);
+    }
+    throw std::logic_error("unknown kind of result");
+  }
+
+  nb::object fill(PyObject* empty, int (*set)(PyObject*, Py_ssize_t, PyObject*), Py_ssize_t count) {
+    nb::object items = checked(empty);
+    for (Py_ssize_t i = 0; i < count; ++i) set(items.ptr(), i, build().release().ptr());
+    return items;
+  }
+
+  nb::object store(nb::object owner, int (*set)(PyObject*, PyObject*, PyObject*),
+                   std::span<const nb::object> names) {
+    for (const nb::object& name : names) {
+      const int status = next_->kind == Build::kOutput
+                             ? set(owner.ptr(), name.ptr(), outputs_[next_++->count].ptr())
+                             : set(owner.ptr(), name.ptr(), build().ptr());
+      if (status != 0) throw nb::python_error();
+    }
+    return owner;
+  }
+
+  nb::object build_key(nb::handle attributes) {
+    nb::object key = allocate(jax().key_array, 0);
+    for (const auto [name, value] : nb::borrow<nb::dict>(attributes)) nb::setattr(key, name, value);
+    nb::setattr(key, jax().key_data_name, build());
+    return key;
+  }
+
+  const Node* next_;
+  const nb::object* parts_;
+  std::span<const nb::object> outputs_;
+};
+
 ResultTree::ResultTree(nb::handle nodes) {
+  std::map<std::vector<PyObject*>, uint32_t> first_parts;  // `parts_` keeps these alive.
   for (const nb::handle node : nodes) {
-    nodes_.push_back({nb::cast<Build>(node[0]), nb::cast<Py_ssize_t>(node[1]), node[2]});
+    const auto kind = nb::cast<Build>(node[0]);
+    const auto count = nb::cast<uint32_t>(node[1]);
+    const std::vector<nb::object> parts = parts_of(kind, count, node[2]);
+    const auto [found, is_new] = first_parts.try_emplace(addresses_in(kind, parts), parts_.size());
+    if (is_new) parts_.insert(parts_.end(), parts.begin(), parts.end());
+    nodes_.push_back({kind, count, found->second});
   }
 }
 
 nb::object ResultTree::build(std::span<const nb::object> outputs) const {
-  size_t next = 0;
-  return build_node(next, outputs);
-}
-
-nb::object ResultTree::build_node(size_t& next, std::span<const nb::object> outputs) const {
-  const Node& node = nodes_[next++];
-  const auto fill = [&](PyObject* empty, int (*set_item)(PyObject*, Py_ssize_t, PyObject*)) {
-    nb::object items = checked(empty);
-    for (Py_ssize_t i = 0; i < node.count; ++i) {
-      set_item(items.ptr(), i, build_node(next, outputs).release().ptr());
-    }
-    return items;
-  };
-  switch (node.kind) {
-    case Build::kOutput:
-      return outputs[node.count];
-    case Build::kNone:
-      return nb::none();
-    case Build::kTuple:
-      return fill(PyTuple_New(node.count), PyTuple_SetItem);
-    case Build::kList:
-      return fill(PyList_New(node.count), PyList_SetItem);
-    case Build::kNamedTuple:
-      return make_named_tuple(node.detail, fill(PyTuple_New(node.count), PyTuple_SetItem));
-    case Build::kCustom:
-      return call(node.detail, fill(PyList_New(node.count), PyList_SetItem));
-    case Build::kConstant:
-      return node.detail;
-    case Build::kInstance: {
-      nb::object instance = allocate(PyTuple_GetItem(node.detail.ptr(), 0), 0);
-      for (Py_ssize_t i = 1; i <= node.count; ++i) {
-        const nb::object value = build_node(next, outputs);
-        PyObject* name = PyTuple_GetItem(node.detail.ptr(), i);
-        if (PyObject_GenericSetAttr(instance.ptr(), name, value.ptr()) != 0)
-          throw nb::python_error();
-      }
-      return instance;
-    }
-    case Build::kDict: {
-      nb::object items = checked(PyDict_Copy(PyTuple_GetItem(node.detail.ptr(), 0)));
-      for (Py_ssize_t i = 1; i <= node.count; ++i) {
-        const nb::object value = build_node(next, outputs);
-        PyObject* key = PyTuple_GetItem(node.detail.ptr(), i);
-        if (PyDict_SetItem(items.ptr(), key, value.ptr()) != 0) throw nb::python_error();
-      }
-      return items;
-    }
-    case Build::kKey: {
-      nb::object key = allocate(jax().key_array, 0);
-      for (const auto [name, value] : nb::borrow<nb::dict>(node.detail)) {
-        nb::setattr(key, name, value);
-      }
-      nb::setattr(key, jax().key_data_name, build_node(next, outputs));
-      return key;
-    }
-  }
-  throw std::logic_error("unknown kind of result");
+  return Builder(*this, outputs).build();
 }
 
 int ResultTree::traverse(visitproc visit, void* arg) const {
-  for (const Node& node : nodes_) Py_VISIT(node.detail.ptr());
+  for (const nb::object& part : parts_) Py_VISIT(part.ptr());
   return 0;
 }
 

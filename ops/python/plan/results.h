@@ -30,15 +30,17 @@ class ResultTree {
   int traverse(visitproc visit, void* arg) const;
 
  private:
+  // A program's run has just emptied the processor's caches. So nodes are small, and those that
+  // are alike, as a model's layers are, share their parts.
   struct Node {
     Build kind;
-    Py_ssize_t count;
-    nb::object detail;
+    uint32_t count;
+    uint32_t first_part;
   };
-
-  nb::object build_node(size_t& next, std::span<const nb::object> outputs) const;
+  class Builder;
 
   std::vector<Node> nodes_;
+  std::vector<nb::object> parts_;  // Each `detail`, or its items for a dictionary or an instance.
 };
 
 void bind_results(nb::module_& module);

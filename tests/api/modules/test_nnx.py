@@ -142,6 +142,26 @@ def test_a_static_list_changed_in_place_is_seen():
     assert ours.stats().traces == 2
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, 1.0, True, None, jnp.ones(())],
+        [jnp.ones(()), 1.0],
+        [(1,), [1], {0: 1}, {False: 1}, {0: 1, 1: 1}, (1, 1)],
+        [nnx.Param(1.0), nnx.BatchStat(1.0), nnx.Param(1.0, a=1), nnx.Param(1.0, b=1)],
+    ],
+    ids=["statics", "array", "containers", "Variables"],
+)
+def test_a_part_that_is_nearly_the_same_is_told_apart(values):
+    class Loose(nnx.Module, pytree=False):
+        pass
+
+    ours, model = jit(lambda model, x: x + 1), Loose()
+    for count, model.part in enumerate(values, 1):
+        ours(model, X), ours(model, X)
+        assert (ours.stats().traces, ours.stats().fallbacks) == (count, 0)
+
+
 def adds_attribute(model):
     model.extra = nnx.Param(model.count[...] + 1)
     model.count[...] += 2

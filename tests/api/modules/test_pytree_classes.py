@@ -1,6 +1,7 @@
 """Under `gtrees.jit` and `gtrees.grad`, known classes need no Python, and other rules still run."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,22 @@ def test_a_static_field_is_in_the_signature():
     ours = gtrees.jit(lambda m: m.x * m.by)
     assert [float(ours(Scale(jnp.ones(()), by))) for by in (2, 3, 2, 3)] == [2, 3, 2, 3]
     assert ours.stats().traces == 2
+
+
+def test_the_order_of_fields_and_keys_does_not_matter():
+    class Pair(eqx.Module):
+        first: jax.Array
+        second: jax.Array
+        by: int = eqx.field(static=True)
+
+    ours = gtrees.jit(lambda pair, items: [pair.first - pair.second * pair.by, items])
+    fields = {"first": array(0, 2), "second": array(1, 2), "by": 2}
+    for names in itertools.permutations(fields):
+        pair = object.__new__(Pair)
+        vars(pair).update({"".join(name): fields[name] for name in names})  # Not interned.
+        items = [{key(name): array(len(name), 2) for name in names} for key in (str, len)]
+        assert_same(ours(pair, items), ours.__wrapped__(pair, items))
+    assert (ours.stats().traces, ours.stats().fallbacks) == (1, 0)
 
 
 def test_equinox_runs_no_constructor_and_keeps_a_wrappers_attributes():
