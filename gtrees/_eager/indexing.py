@@ -5,6 +5,7 @@ window's sizes are compiled in. Any other index, or one that is out of bounds, i
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from .._base import internals
 from .._base.array import Array
 from .._base.types import Leaf
+from . import splitting
 from .operation import Operation
 from .transfers import guards_uploads, is_served
 
@@ -114,7 +116,8 @@ def _traced_update(x: Leaf, method: str, values: Any, form: str, *offsets: Any) 
     return jax.lax.dynamic_update_slice(x, window, corner, allow_negative_indices=False)
 
 
-def _traced_rows(x: Leaf) -> tuple[Leaf, ...]:
+def rows_of(x: Leaf) -> tuple[Leaf, ...]:
+    """Returns `tuple(x)`, also for a tracer."""
     if (impl := internals.key_impl(x.aval)) is None:
         return tuple(jnp.unstack(x))
     rows = jnp.unstack(jax.random.key_data(x))
@@ -153,7 +156,7 @@ _chunk = _operation(
     "iterate",
     lambda x, offset: _traced_get(x, str(_ROWS_AT_ONCE), offset),
 )
-_rows = _operation(lambda x: tuple(_JAXS_ITER[type(x)](x)), "iterate", _traced_rows)
+_rows = _operation(lambda x: tuple(_JAXS_ITER[type(x)](x)), "iterate", rows_of)
 
 
 def _true(x: Leaf) -> Leaf:
@@ -178,6 +181,8 @@ def getitem(x: Leaf, index: Any) -> Leaf:
 
 def iterate(x: Leaf) -> Iterator[Leaf]:
     """Returns `iter(x)`."""
+    if rows := splitting.take_rows(x, sys._getframe().f_back):
+        return iter(rows)
     data = internals.key_data(x) if type(x) is internals.KeyArray else x
     shape = data.aval.shape
     if shape and shape[0] and is_served():

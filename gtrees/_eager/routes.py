@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._api.report.lines import Notes
 from .._base import internals
 from .._base.array import Array, to_jax
 from .._base.libraries import equinox, flax
-from . import indexing, jit, methods, modules, transfers
+from .._base.types import Args, Kwargs
+from . import capture, indexing, jit, methods, modules, splitting, transfers
 from .operation import Operation
 from .stacking import with_stacking
 
@@ -54,7 +56,7 @@ _WHEN_COLD = {
     "jax.numpy:stack": with_stacking,
 }
 
-_fold_in = jax.random.fold_in
+_fold_in, _split = jax.random.fold_in, jax.random.split
 
 
 def _traced_fold_in(key: Any, data: Any) -> Any:
@@ -79,7 +81,7 @@ class Routed(Operation):
         return type(self._original)
 
     def __eq__(self, other: object) -> bool:
-        return self._original == (other._original if type(other) is Routed else other)
+        return self._original == (other._original if isinstance(other, Routed) else other)
 
     def __hash__(self) -> int:
         return hash(self._original)
@@ -89,6 +91,19 @@ class Routed(Operation):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._path,)
+
+
+class _Split(Routed):
+    """Stands in for `jax.random.split`."""
+
+    def __init__(self, module: str, name: str, original: Any) -> None:
+        super().__init__(module, name, original)
+        both = splitting.with_rows(original, indexing.rows_of)
+        self._definition = self._definition._replace(original=both, traced=both)
+
+    def decide(self, args: Args, kwargs: Kwargs, fixed: int, notes: Notes) -> capture.Decision:
+        decision = super().decide(args, kwargs, fixed, notes)
+        return splitting.keeping_rows(decision) if callable(decision) else decision
 
 
 def functions_of(module_name: str) -> dict[str, Any]:
@@ -133,7 +148,8 @@ def _of_jax(module: ModuleType) -> list[Replacement]:
         routed: dict[int, Routed] = {}
         for name, function in functions_of(owner).items():
             if id(function) not in routed:
-                routed[id(function)] = Routed(owner, name, function)
+                kind = _Split if function is _split else Routed
+                routed[id(function)] = kind(owner, name, function)
             replacements.append((importlib.import_module(owner), name, routed[id(function)]))
     return replacements
 

@@ -57,6 +57,9 @@ class Queue {
     download(to, from, nbytes);
   }
 
+  // Scalars::kBytes of memory that last as long as the queue, or 0.
+  virtual Address memory_for_scalars() const { return 0; }
+
   virtual std::unique_ptr<Fence> fence() = 0;
   virtual bool idle() = 0;
   virtual void wait() = 0;

@@ -38,6 +38,18 @@ size_t total_bytes(const Slots& slots) {
          std::reduce(slots.output_sizes.begin(), slots.output_sizes.end()) + slots.scratch_size;
 }
 
+// An input that has an address already is one that an output overwrites.
+bool uploads_only_scalars(const Slots& slots, const Call& call) {
+  size_t count = 0;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!call.inputs[i].on_host) continue;
+    const size_t nbytes = slots.input_sizes[i];
+    if (call.addresses[i] != 0 || nbytes == 0 || nbytes > Scalars::kLargest) return false;
+    ++count;
+  }
+  return count <= Scalars::kPerRow;
+}
+
 // Host data is staged behind the subgraph's own scratch.
 size_t staging_offset(const Slots& slots) { return round_up(slots.scratch_size, kBlockUnit); }
 
@@ -62,7 +74,7 @@ void Subgraph::set_name(const std::string& function) {
 }
 
 Runtime::Runtime(MemorySource& source, Queue& queue)
-    : source_(source), queue_(queue), timeline_(queue) {
+    : source_(source), queue_(queue), timeline_(queue), scalars_(queue) {
   open_pool();
 }
 
@@ -75,7 +87,7 @@ Outcome Runtime::launch(Subgraph& subgraph, Call& call) {
   const bool is_marked = wants_marks(subgraph);
   // This mark keeps the launch from holding up reads of earlier results.
   if (is_marked) timeline_.mark();
-  fill_addresses(subgraph.slots_, call, pool.scratch().address);
+  fill_addresses(subgraph, call, pool.scratch().address);
   const Recordings::Choice choice = choose_recording(subgraph, call);
   if (choice.recorded) pool.audit();
   if (choice.recording != nullptr) choice.recording->launch();
@@ -351,7 +363,8 @@ inline size_t Runtime::scratch_needed(const Slots& slots, const Call& call) cons
 }
 
 // Also queues the copies that bring inputs to the addresses where the executable expects them.
-inline void Runtime::fill_addresses(const Slots& slots, Call& call, Address scratch) {
+inline void Runtime::fill_addresses(const Subgraph& subgraph, Call& call, Address scratch) {
+  const Slots& slots = subgraph.slots_;
   const size_t inputs = call.inputs.size();
   std::vector<Address>& addresses = call.addresses;
   addresses.resize(inputs + call.outputs.size() + 1);
@@ -362,8 +375,11 @@ inline void Runtime::fill_addresses(const Slots& slots, Call& call, Address scra
   addresses.back() = slots.scratch_size == 0 ? 0 : scratch;
   if (queue_.is_inline()) return;
 
+  bool has_uploads = false;
   for (size_t i = 0; i < inputs; ++i) {
-    if (call.inputs[i].on_host) addresses[i] = 0;
+    if (!call.inputs[i].on_host) continue;
+    addresses[i] = 0;
+    has_uploads = true;
   }
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const int alias = slots.aliases[i];
@@ -374,15 +390,28 @@ inline void Runtime::fill_addresses(const Slots& slots, Call& call, Address scra
       queue_.copy(addresses[alias], input.address, slots.input_sizes[alias]);
     }
   }
+  if (has_uploads) upload_inputs(subgraph, call, scratch);
+}
+
+// Gives an address to each input on the host that has none yet.
+void Runtime::upload_inputs(const Subgraph& subgraph, Call& call, Address scratch) {
+  const Slots& slots = subgraph.slots_;
+  std::vector<Address>& addresses = call.addresses;
+  const Address row =
+      uploads_only_scalars(slots, call) ? scalars_.row_of(subgraph.producer_.id) : 0;
+  Address staging = row != 0 ? row : scratch + staging_offset(slots);
   uploads_.clear();
-  Address staging = scratch + staging_offset(slots);
-  for (size_t i = 0; i < inputs; ++i) {
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
     if (!call.inputs[i].on_host) continue;
     const size_t nbytes = slots.input_sizes[i];
     if (addresses[i] == 0) addresses[i] = std::exchange(staging, staging + block_size(nbytes));
     uploads_.push_back({addresses[i], reinterpret_cast<void*>(call.inputs[i].address), nbytes});
   }
-  if (!uploads_.empty()) queue_.upload(uploads_);
+  if (row != 0) {
+    scalars_.upload(uploads_);
+  } else {
+    queue_.upload(uploads_);
+  }
 }
 
 inline Recordings::Choice Runtime::choose_recording(Subgraph& subgraph, const Call& call) const {

@@ -11,6 +11,7 @@
 #include "core/cell.h"
 #include "core/pool.h"
 #include "core/recordings.h"
+#include "core/scalars.h"
 #include "core/timeline.h"
 #include "core/tree.h"
 
@@ -165,7 +166,8 @@ class Runtime {
   bool wants_marks(const Subgraph& subgraph);
   void stamp_outputs(const Subgraph& subgraph, Call& call);
   size_t scratch_needed(const Slots& slots, const Call& call) const;
-  void fill_addresses(const Slots& slots, Call& call, Address scratch);
+  void fill_addresses(const Subgraph& subgraph, Call& call, Address scratch);
+  void upload_inputs(const Subgraph& subgraph, Call& call, Address scratch);
   Recordings::Choice choose_recording(Subgraph& subgraph, const Call& call) const;
 
   MemorySource& source_;
@@ -186,6 +188,7 @@ class Runtime {
       std::make_shared<Origin>("a move between devices")};
   std::vector<uint8_t> wanted_;
   std::vector<Upload> uploads_;
+  Scalars scalars_;
 };
 
 }  // namespace gtrees

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/allocator.h"
+#include "core/scalars.h"
 
 namespace gtrees::cuda {
 namespace {
@@ -15,6 +16,19 @@ Pinned allocate_pinned(size_t size) {
   void* memory = nullptr;
   GTREES_CU(cuMemHostAlloc, &memory, size, 0);
   return Pinned(static_cast<std::byte*>(memory));
+}
+
+// Returns 0 on a full GPU, where scalars are staged like other host data.
+Address map_for_scalars(Memory& memory) {
+  static_assert(Scalars::kBytes <= kPageUnit);
+  const Address address = memory.reserve(kPageUnit);
+  try {
+    memory.map(address, kPageUnit);
+    return address;
+  } catch (const OutOfMemory&) {
+    memory.unreserve(address, kPageUnit);
+    return 0;
+  }
 }
 
 bool is_done(CUresult result, const char* function) {
@@ -47,7 +61,7 @@ CUcontext context_of(CUstream stream) {
   return context;
 }
 
-Stream::Stream(CUstream stream, const Memory& memory, Address xla_address)
+Stream::Stream(CUstream stream, Memory& memory, Address xla_address)
     : stream_(stream), context_(context_of(stream)), memory_(memory) {
   const ContextScope scope(context_);
   if (const auto region = allocation_at(xla_address)) xla_region_ = region->extent;
@@ -57,6 +71,7 @@ Stream::Stream(CUstream stream, const Memory& memory, Address xla_address)
   // Pinning takes milliseconds, which no later call should have to pay.
   for (Staging& staging : ring_) staging.memory = allocate_pinned(kStagingSize);
   download_buffers_.push_back(allocate_pinned(kDownloadSize));
+  scalars_ = map_for_scalars(memory);
 }
 
 void Stream::copy(Address to, Address from, size_t nbytes) {

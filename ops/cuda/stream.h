@@ -19,7 +19,7 @@ CUcontext context_of(CUstream stream);
 class Stream final : public Queue {
  public:
   // `xla_address` lies in the region of XLA's stream-ordered allocator, or is 0.
-  Stream(CUstream stream, const Memory& memory, Address xla_address);
+  Stream(CUstream stream, Memory& memory, Address xla_address);
 
   CUcontext context() const { return context_; }
   CUstream handle() const { return stream_; }
@@ -31,6 +31,7 @@ class Stream final : public Queue {
   void upload(std::span<const Upload> uploads) override;
   void download(void* to, Address from, size_t nbytes) override;
   void download_finished(void* to, Address from, size_t nbytes) override;
+  Address memory_for_scalars() const override { return scalars_; }
   std::unique_ptr<Fence> fence() override;
   bool idle() override;
   void wait() override;
@@ -56,6 +57,7 @@ class Stream final : public Queue {
   // Only copies finished values to the host. It never waits for an event, so no read holds up
   // another for longer than its copy takes.
   OwnStream side_stream_;
+  Address scalars_ = 0;  // Like the device, it lasts until the process ends.
 
   std::mutex upload_mutex_;  // Guards the ring and the place in it.
   std::array<Staging, 4> ring_;

@@ -120,6 +120,13 @@ void ShadowMemory::require_mapped(Address address, size_t size) {
   report(text("wrote ", size, " bytes to unmapped memory"));
 }
 
+LateQueue::LateQueue(ShadowMemory& memory, uint64_t seed)
+    : memory_(memory),
+      scalars_(memory.reserve(round_up(Scalars::kBytes, kPageUnit))),
+      random_(seed) {
+  memory.map(scalars_, round_up(Scalars::kBytes, kPageUnit));
+}
+
 void LateQueue::push(std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
   pending_.push_back(std::move(work));
@@ -160,6 +167,8 @@ void LateQueue::upload(std::span<const Upload> uploads) {
     const Tag tag = *static_cast<const Tag*>(upload.from);
     push([=, this] { memory_.write(upload.to, upload.nbytes, tag); });
   }
+  ++upload_count_;
+  if (spoils_upload_.exchange(false)) throw std::runtime_error("the driver failed");
 }
 
 void LateQueue::download(void* to, Address from, size_t nbytes) {

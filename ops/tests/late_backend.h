@@ -77,7 +77,7 @@ class ShadowMemory final : public MemorySource {
 // Runs its work in order, at random later times. In host memory a value is just its tag.
 class LateQueue final : public Queue {
  public:
-  LateQueue(ShadowMemory& memory, uint64_t seed) : memory_(memory), random_(seed) {}
+  LateQueue(ShadowMemory& memory, uint64_t seed);
 
   void push(std::function<void()> work);
   size_t pushed();
@@ -89,6 +89,7 @@ class LateQueue final : public Queue {
   void upload(std::span<const Upload> uploads) override;
   void download(void* to, Address from, size_t nbytes) override;
   void download_finished(void* to, Address from, size_t nbytes) override;
+  Address memory_for_scalars() const override { return scalars_; }
   std::unique_ptr<Fence> fence() override;
   bool idle() override { return has_run(pushed()); }
   void wait() override { run_until(pushed()); }
@@ -99,10 +100,16 @@ class LateQueue final : public Queue {
   // From now on work runs only when somebody waits for it.
   void stall() { is_stalled_ = true; }
   size_t fence_count() const { return fence_count_; }
+  size_t upload_count() const { return upload_count_; }
+  // Makes the next upload throw std::runtime_error once it has been queued.
+  void spoil_upload() { spoils_upload_ = true; }
   void refuse_fences() { refuses_fences_ = true; }
 
  private:
   ShadowMemory& memory_;
+  const Address scalars_;
+  std::atomic<size_t> upload_count_ = 0;
+  std::atomic<bool> spoils_upload_ = false;
   std::atomic<bool> is_stalled_ = false;
   std::atomic<bool> refuses_fences_ = false;
   std::atomic<size_t> fence_count_ = 0;

@@ -69,6 +69,20 @@ def test_a_new_value_compiles_nothing(name, x64):
         assert outcome(lambda: results) == outcome(lambda: [line(true, i) for i in range(2, 12)])
 
 
+def test_numbers_that_repeat_and_change():
+    """A GPU keeps the numbers of each function's latest launch, and uploads only a change."""
+    x, number = pooled(np.ones(3, np.float32)), np.zeros((), np.float32)
+    scale = gtrees.jit(lambda x, a, b: x * a + b)
+    values, results = [1.0, 1.0, 2.0, 2.0, 2.0, 1.0, 0.0, -0.0, 0.0, 0.0] * 3, []
+    for step, value in enumerate(values):
+        number[...] = step // 4
+        results.append((x * value, scale(x, value, number), scale(x, x[0], number)))
+    assert is_pooled(results[-1]) and scale.stats().fallbacks == 0
+    for step, (value, (product, *sums)) in enumerate(zip(values, results, strict=True)):
+        assert product.tobytes() == np.full(3, value, np.float32).tobytes()
+        assert [each.tolist()[0] for each in sums] == [value + step // 4, 1 + step // 4]
+
+
 def test_many_rows():
     for count in (33, 96):
         x, true = pooled(sample(count, count, 2)), jnp.asarray(sample(count, count, 2))

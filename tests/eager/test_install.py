@@ -119,6 +119,27 @@ def test_lines_become_launches(name):
     assert all(map(is_pooled, last))
 
 
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_a_split_and_its_unpacking_are_one_launch(make):
+    def step(key):
+        key, first = jax.random.split(key)
+        key, *rest = jax.random.split(key, num=3)
+        return key, first, rest
+
+    def split_and_wait(key, action):
+        keys = jax.random.split(key)
+        action(keys)
+        with jax.default_device(jax.devices("cpu")[1]):
+            return [*keys]
+
+    keys, actions = [make(seed) for seed in range(5)], (id, list, lambda keys: keys.delete())
+    got = [outcome(step, key) for key in keys]
+    assert launches(step, keys[0]) == 2
+    later = [outcome(split_and_wait, keys[0], action) for action in actions]
+    assert got == [jaxs(step, key) for key in keys]
+    assert later == [jaxs(split_and_wait, keys[0], action) for action in actions]
+
+
 def test_a_sequence_settles():
     def descent(step, params):
         while True:
