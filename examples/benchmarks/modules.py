@@ -5,19 +5,30 @@
 `library` is the library's decorator, and `fastest` is its quickest documented way: the model is
 split once and its state is donated to `jax.jit`. `gtrees` is the same step as `library` with the
 decorator changed. `flat` is `gtrees.jit` of that step over a list of arrays, which is the floor.
+Only `fastest` donates, and all four must reach the same loss.
+
+The steps are compiled side by side, and then timed one at a time. That takes up to 21 processes of
+about 1 GB each, so on a small machine give one model or one library.
 """
 
 import argparse
-from collections.abc import Callable
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen, nnx
 from flax.training.train_state import TrainState
-from harness import Loop, figure, microseconds, print_header, print_row
+from harness import figure, print_header, print_row
 
 import gtrees
 import gtrees.equinox
@@ -31,6 +42,11 @@ INPUTS = {
     "transformer": (2, 8, WIDTH),
 }
 ADAM = optax.adam(1e-3)
+CONTENDERS = ("library", "fastest", "gtrees", "flat")
+ROUND_SECONDS = 0.025
+
+Loop = Callable[[int], jax.Array]
+"""Takes that many steps, and returns the last loss once it is ready."""
 
 
 class Contest(NamedTuple):
@@ -51,11 +67,11 @@ def copied(tree: Any) -> Any:
 
 
 def threading(step: Callable[..., Any], state: Any, x: jax.Array) -> Loop:
-    def loop(steps: int) -> None:
+    def loop(steps: int) -> jax.Array:
         nonlocal state
         for _ in range(steps):
             state, loss = step(state, x)
-        loss.block_until_ready()
+        return loss.block_until_ready()
 
     return loop
 
@@ -106,10 +122,10 @@ def with_nnx(name: str, x: jax.Array) -> Contest:
     def in_place(decorated: Callable[..., Any]) -> Loop:
         own = nnx.clone(objects)
 
-        def loop(steps: int) -> None:
+        def loop(steps: int) -> jax.Array:
             for _ in range(steps):
                 loss = decorated(*own, x)
-            loss.block_until_ready()
+            return loss.block_until_ready()
 
         return loop
 
@@ -251,37 +267,81 @@ def with_linen(name: str, x: jax.Array) -> Contest:
 LIBRARIES = {"nnx": with_nnx, "Equinox": with_equinox, "linen": with_linen}
 
 
-def measure(contest: Contest, x: jax.Array) -> dict[str, float]:
+# ---- In each worker process
+
+_loops: dict[str, Loop] = {}
+
+
+def prepare(model: str, library: str, names: Iterable[str]) -> list[float]:
+    """Compiles these contenders, and returns their losses after a few steps."""
+    x = jax.random.normal(jax.random.key(2), INPUTS[model])
+    contest = LIBRARIES[library](model, x)
     leaves, structure = jax.tree.flatten(contest.state)
 
     def flat(leaves: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         state, loss = contest.pure(structure.unflatten(leaves), x)
         return jax.tree.leaves(state), loss
 
-    return microseconds(
-        {
-            "library": contest.library,
-            "fastest": threading(jax.jit(flat, donate_argnums=0), copied(leaves), x),
-            "gtrees": contest.ours,
-            "flat": threading(gtrees.jit(flat), leaves, x),
-        }
+    _loops.update(
+        library=contest.library,
+        fastest=threading(jax.jit(flat, donate_argnums=0), copied(leaves), x),
+        gtrees=contest.ours,
+        flat=threading(gtrees.jit(flat), leaves, x),
     )
+    return [float(_loops[name](8)) for name in names]
+
+
+def seconds_a_step(name: str, steps: int) -> float:
+    _loops[name](1)  # The process has been asleep.
+    start = time.perf_counter()
+    _loops[name](steps)
+    return (time.perf_counter() - start) / steps
+
+
+# ---- In the main process
+
+
+def groups_of(model: str) -> list[tuple[str, ...]]:
+    """The contenders that share a process. The transformer takes by far the longest to compile."""
+    return [(name,) for name in CONTENDERS] if model == "transformer" else [CONTENDERS]
+
+
+def measure(workers: dict[str, Executor], rounds: int) -> dict[str, float]:
+    """Median microseconds a step. The contenders take turns, so a busy machine slows all alike."""
+    times = {name: [ROUND_SECONDS / 10] for name in workers}
+    for _ in range(1 + rounds):
+        for name, worker in workers.items():
+            steps = max(3, int(ROUND_SECONDS / times[name][-1]))
+            times[name].append(worker.submit(seconds_a_step, name, steps).result())
+    return {name: 1e6 * statistics.median(each[-rounds:]) for name, each in times.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=INPUTS, default=list(INPUTS))
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    contenders = ["library", "fastest", "gtrees", "flat"]
-    print_header(["Step", *contenders, "library / gtrees", "gtrees / flat"])
-    for model in options.models:
-        x = jax.random.normal(jax.random.key(2), INPUTS[model])
-        for library in options.libraries:
-            times = measure(LIBRARIES[library](model, x), x)
-            ratios = times["library"] / times["gtrees"], times["gtrees"] / times["flat"]
-            cells = [figure(times[name]) for name in contenders]
-            print_row([f"{model}, {library}", *cells, f"{ratios[0]:.1f}x", f"{ratios[1]:.2f}x"])
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share one GPU.
+    start, spawn = time.perf_counter(), multiprocessing.get_context("spawn")
+    rows = [(model, library) for model in options.models for library in options.libraries]
+    workers: dict[tuple[str, str], dict[str, Executor]] = {row: {} for row in rows}
+    jobs = {row: [] for row in rows}
+    for row in rows:
+        for names in groups_of(row[0]):
+            worker = ProcessPoolExecutor(1, spawn)
+            workers[row] |= dict.fromkeys(names, worker)
+            jobs[row].append(worker.submit(prepare, *row, names))
+    print_header(["Step", *CONTENDERS, "library / gtrees", "gtrees / flat"])
+    losses = {row: [loss for job in jobs[row] for loss in job.result()] for row in rows}
+    print(f"Compiled in {time.perf_counter() - start:.0f} s.", file=sys.stderr)
+    for row in rows:
+        times = measure(workers[row], options.rounds)
+        ratios = times["library"] / times["gtrees"], times["gtrees"] / times["flat"]
+        cells = [figure(times[name]) for name in CONTENDERS]
+        print_row([", ".join(row), *cells, f"{ratios[0]:.1f}x", f"{ratios[1]:.2f}x"])
+    for row, each in losses.items():
+        np.testing.assert_allclose(each, each[0], rtol=1e-2, err_msg=f"The losses of {row} differ.")
 
 
 if __name__ == "__main__":
