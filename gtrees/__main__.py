@@ -1,5 +1,6 @@
 """`python -m gtrees script.py`, which runs a script as `python` would, with gtrees installed."""
 
+import builtins
 import importlib.machinery
 import os
 import pkgutil
@@ -65,7 +66,7 @@ def _run_script(name: str) -> None:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __loader__=loader, __cached__=None)
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
 
 

@@ -4,7 +4,6 @@ An index of integers, slices of step 1, `None` and `...` picks a *window* of the
 window's sizes are compiled in. Any other index, or one that is out of bounds, is fixed whole.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -235,19 +234,26 @@ class AtIndex:
             return _get_window(self.array, *window)
         return _get_with_options(self.array, self.index, **options)
 
-    def _apply(self, method: str, /, values: Any, **options: Any) -> Leaf:
-        # In these cases JAX computes on, or converts, the elements outside the index too.
-        is_of_all = method in ("divide", "power") or self.array.aval.weak_type
-        if not (options or is_of_all) and (window := _window(self.array.aval.shape, self.index)):
-            return _update_window(self.array, method, values, *window)
-        return _update_any(self.array, method, values, self.index, **options)
-
     def __getattr__(self, name: str) -> Any:
-        if name in _UPDATES:
-            return functools.partial(self._apply, name)
         if name in self.__slots__:
             raise AttributeError(name)
         return getattr(_JAXS_AT(_true(self.array))[self.index], name)
 
     def __repr__(self) -> str:
         return repr(_JAXS_AT(self.array)[self.index])
+
+
+def _update_method(method: str) -> Callable[..., Leaf]:
+    def update(self: AtIndex, values: Any, **options: Any) -> Leaf:
+        # In these cases JAX computes on, or converts, the elements outside the index too.
+        is_of_all = method in ("divide", "power") or self.array.aval.weak_type
+        if not (options or is_of_all) and (window := _window(self.array.aval.shape, self.index)):
+            return _update_window(self.array, method, values, *window)
+        return _update_any(self.array, method, values, self.index, **options)
+
+    update.__name__, update.__qualname__ = method, f"AtIndex.{method}"
+    return update
+
+
+for _name in _UPDATES:
+    setattr(AtIndex, _name, _update_method(_name))

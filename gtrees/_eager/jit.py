@@ -38,5 +38,6 @@ class LikeJax(Adapter):
 @functools.wraps(internals.jax_jit)
 def jit(fun: Any = _ABSENT, /, **options: Any) -> Any:
     if fun is _ABSENT:
+        internals.jax_jit(**options)  # It refuses unknown options at once.
         return functools.partial(jit, **options)
     return Function(Planner(fun, options, None, LikeJax(fun, options)))

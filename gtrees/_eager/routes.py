@@ -48,6 +48,10 @@ _LEFT_TO_JAX = {
     "jax.random": "key_data key_dtype key_impl",
 }
 
+# `lax.reduce` and `lax.reduce_window` know these by their identity. For any other function they
+# compute in another way, which has no gradient.
+_KNOWN_BY_IDENTITY = {"jax.lax": "add mul max min bitwise_and bitwise_or bitwise_xor"}
+
 # These do better than JAX's own function even in a call that is no launch.
 _WHEN_COLD = {
     "jax:device_put": transfers.keeping_identity,
@@ -108,7 +112,7 @@ class _Split(Routed):
 
 def functions_of(module_name: str) -> dict[str, Any]:
     """Returns the eager functions of one of JAX's modules."""
-    left = _LEFT_TO_JAX[module_name].split()
+    left = _LEFT_TO_JAX[module_name].split() + _KNOWN_BY_IDENTITY.get(module_name, "").split()
     return {
         name: value
         for name, value in vars(importlib.import_module(module_name)).items()
@@ -170,9 +174,29 @@ def _of_flax(module: ModuleType) -> list[Replacement]:
     return [(cls, "__call__", modules.flax_call(cls.__call__)) for cls in flax.wrapper_types()]
 
 
+def _of_optax_ranking(module: ModuleType) -> list[Replacement]:
+    """optax turns a fully masked mean into 0, not NaN, only if `reduce_fn is jnp.mean`.
+
+    Its default was bound on import, so this change is needed after `uninstall` too.
+    """
+    own = getattr(module, "_safe_reduce", None)
+    if own is None or hasattr(own, "__wrapped__"):
+        return []
+
+    @functools.wraps(own)
+    def reduce(*args: Any, **kwargs: Any) -> Any:
+        if callable(given := kwargs.get("reduce_fn")) and given == jnp.mean:
+            kwargs["reduce_fn"] = jnp.mean
+        return own(*args, **kwargs)
+
+    vars(module)["_safe_reduce"] = reduce
+    return []
+
+
 ROUTES: dict[str, Callable[[ModuleType], list[Replacement]]] = {
     "jax": _of_jax,
     "equinox": _of_equinox,
     "flax.nnx": _of_flax,
+    "optax.losses._ranking": _of_optax_ranking,
 }
 """For each module, what to replace once it has been imported."""

@@ -41,7 +41,7 @@ USES = {
     "array API": lambda x: (x.__array_namespace__().__name__, x.to_device(CPU)),
     "copies": lambda x: (copy.copy(x), copy.deepcopy(x), x.copy(), pickle.loads(pickle.dumps(x))),
     "device_put": lambda x: (jax.device_put(x), jax.device_put(x, CPU), jax.device_get([x])),
-    "donating device_put": lambda x: jax.device_put(x, CPU, donate=True),
+    "donating device_put": lambda x: (jax.device_put(x, CPU, donate=True), x.is_deleted(), x),
     "waiting": lambda x: (jax.block_until_ready([x, x]), x.is_ready(), jax.copy_to_host_async([x])),
     "reference": lambda x: (jax.new_ref(x)[...], weakref.ref(x)() is x),
     "closure": lambda x: jax.jit(lambda: x + 1)(),

@@ -26,6 +26,7 @@ if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as workers:
         print(float(workers.apply(double, [y])), y.dtype, type(y).__module__)
     print(sys.argv, sys.path[0] == os.path.dirname(__file__), equinox.tree_equal.__code__.co_name)
+    assert __builtins__.len is len
     sys.exit(3)
 """
 FAILING = "import sys\nprint(sys.argv, __name__, sys.path[0])\ndef f():\n    1 / 0\nf()\n"

@@ -41,6 +41,16 @@ MAKERS = {
     "formula": lambda rng: "ij,j",
     "dtype": lambda rng: jnp.float32,
 }
+# These have the same types, so a hot kind gets them, and JAX's Python may treat them differently.
+ODD = {
+    "matrix": lambda rng: jnp.asarray(rng.choice(ODD_FLOATS, (3, 3))),
+    "vector": lambda rng: jnp.asarray(rng.choice(ODD_FLOATS, 3)),
+    "integers": lambda rng: jnp.asarray(rng.integers(-9, 9, 3)),
+    "NumPy": lambda rng: rng.choice(ODD_FLOATS, 3),
+    "float": lambda rng: float(rng.choice(ODD_FLOATS)),
+    "one": lambda rng: int(rng.choice([0, 2, 5])),
+}
+ODD_FLOATS = [0.0, -0.0, 1.0, -1.5, 2.0, 7.25]
 ARRAYS = ["matrix", "vector", "integers", "NumPy", "float", "flags"]
 BY_NAME = {
     "key": ["key", "raw key"],
@@ -82,6 +92,7 @@ def compare(path, rng):
     """Returns whether the last call was a launch."""
     kinds, values = kinds_of_arguments(FUNCTIONS[path], rng), np.random.default_rng(0)
     calls = [[MAKERS[kind](values) for kind in kinds] for _ in range(4)]
+    calls[3:3] = [[(MAKERS | ODD)[kind](values) for kind in kinds] for _ in range(2)]
     wanted = [outcome(FUNCTIONS[path], *args) for args in calls]
     gtrees.install()
     try:

@@ -77,6 +77,7 @@ def use_after_donation():
         lambda: jax.jit(lambda x: x)(2**40),
         lambda: jax.jit(lambda x, y: x, static_argnums=1)(1, []),
         lambda: jax.jit(jnp.sin, pool=None),
+        lambda: jax.jit(static_argnum=0),
         lambda: jax.random.fold_in(jax.random.key(0), -1),
         use_after_donation,
     ],
@@ -247,6 +248,31 @@ def test_transformations_are_left_alone():
     with Counts() as counts:
         assert [outcome(call) for _ in range(4)] == [jaxs(call)] * 4
     assert counts.calls == 0
+
+
+@pytest.mark.parametrize(("name", "start"), [("max", -np.inf), ("min", np.inf), ("add", 0.0)])
+def test_pooling_has_a_gradient(name, start):
+    def total(x):
+        reducer = getattr(jax.lax, name)
+        windows = jax.lax.reduce_window(x, start, reducer, (2,), (2,), "VALID")
+        return jax.lax.reduce(windows, start, reducer, (0,))
+
+    def call():
+        return jax.grad(total)(TRUE), str(jax.make_jaxpr(lambda x: total(x))(TRUE))
+
+    wanted = jaxs(call)
+    assert wanted[0] == "returned" and outcome(call) == wanted
+
+
+def test_optax_knows_the_mean_whenever_it_was_taken():
+    optax = pytest.importorskip("optax")
+
+    def masked(**options):
+        return optax.losses.ranking_softmax_loss(TRUE, TRUE, where=TRUE > 9, **options)
+
+    for options in ({}, {"reduce_fn": jnp.mean}, {"reduce_fn": jnp.mean._original}):
+        assert float(masked(**options)) == 0
+        assert jaxs(lambda options=options: float(masked(**options))) == outcome(float, 0)
 
 
 def test_gtrees_own_functions_take_routed_ones():

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax._src import (
     core,
+    dispatch,
     dtypes,
     tree_util,
 )
@@ -190,6 +191,21 @@ def teach_array_type(
     mlir.register_constant_handler(
         cls, lambda val, aval: mlir.get_constant_handler(TrueArray)(true_array_of(val), aval)
     )
+    _donate_true_arrays(cls, true_array_of)
+
+
+def _donate_true_arrays(cls: type, true_array_of: Callable[[Any], Any]) -> None:
+    """Makes `jax.device_put(x, device, donate=True)` treat ours as it treats JAX's own arrays.
+
+    It sends other types another way, which leaves the true array so broken that any use crashes.
+    """
+    own, donating = dispatch._device_put_sharding_impl, jaxlib.ArrayCopySemantics.DONATE_INPUT
+
+    def put(x: Any, aval: Aval, device: Any, copy: Any) -> Any:
+        is_ours = type(x) is cls and copy == donating
+        return own(true_array_of(x) if is_ours else x, aval, device, copy)
+
+    dispatch._device_put_sharding_impl = put
 
 
 def map_key_data(function: Callable[[Any], Any], key: Any) -> Any:
