@@ -6,6 +6,23 @@
 namespace gtrees::python {
 namespace {
 
+constexpr size_t kFewNodes = 256;
+
+// A large tree would set off Python's collector on every call, just before the tree that it
+// replaces is freed. If that one is kept instead, the next object that anyone makes sets it off.
+class PausedCollector {
+ public:
+  explicit PausedCollector(bool pauses) : resumes_(pauses && PyGC_Disable() != 0) {}
+  PausedCollector(const PausedCollector&) = delete;
+  PausedCollector& operator=(const PausedCollector&) = delete;
+  ~PausedCollector() {
+    if (resumes_) PyGC_Enable();
+  }
+
+ private:
+  bool resumes_;
+};
+
 // Skips the constructor, which is bytecode and only stores what it is given.
 nb::object allocate(nb::handle type, Py_ssize_t items) {
   return checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), items));
@@ -119,9 +136,13 @@ ResultTree::ResultTree(nb::handle nodes) {
     if (is_new) parts_.insert(parts_.end(), parts.begin(), parts.end());
     nodes_.push_back({kind, count, found->second});
   }
+  // A class's own rule, and the threads that it lets in, should find the collector as it was.
+  const auto is_custom = [](const Node& node) { return node.kind == Build::kCustom; };
+  pauses_collector_ = nodes_.size() > kFewNodes && std::ranges::none_of(nodes_, is_custom);
 }
 
 nb::object ResultTree::build(std::span<const nb::object> outputs) const {
+  const PausedCollector paused(pauses_collector_);
   return Builder(*this, outputs).build();
 }
 

@@ -41,6 +41,7 @@ class ResultTree {
 
   std::vector<Node> nodes_;
   std::vector<nb::object> parts_;  // Each `detail`, or its items for a dictionary or an instance.
+  bool pauses_collector_;
 };
 
 void bind_results(nb::module_& module);

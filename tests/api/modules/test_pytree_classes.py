@@ -1,6 +1,7 @@
 """Under `gtrees.jit` and `gtrees.grad`, known classes need no Python, and other rules still run."""
 
 import dataclasses
+import gc
 import itertools
 
 import jax
@@ -107,6 +108,22 @@ def test_the_order_of_fields_and_keys_does_not_matter():
         items = [{key(name): array(len(name), 2) for name in names} for key in (str, len)]
         assert_same(ours(pair, items), ours.__wrapped__(pair, items))
     assert (ours.stats().traces, ours.stats().fallbacks) == (1, 0)
+
+
+def test_a_large_result_does_not_set_off_the_collector():
+    ours, tree = gtrees.jit(increment), [array(0, 2), [[[]] for _ in range(2000)]]
+    for _ in range(3):
+        tree = ours(tree)
+    before = gc.get_stats()[0]["collections"]
+    for _ in range(20):
+        tree = ours(tree)
+    assert gc.isenabled() and gc.get_stats()[0]["collections"] - before < 5
+    gc.disable()
+    try:
+        ours(tree)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 def test_equinox_runs_no_constructor_and_keeps_a_wrappers_attributes():
