@@ -1,11 +1,13 @@
 """Runs each script in scripts/ under `python` and under `python -m gtrees`, and compares them.
 
 A step is timed over the second half of a run, so that all compiling is over. The last two columns
-are for the whole process: of that run, and with --short of a run of ten steps.
+are for the whole process: of that run, and with --short of a run of ten steps. On a busy machine,
+--cpu-time gives steadier figures for those two.
 """
 
 import argparse
 import math
+import os
 import re
 import statistics
 import subprocess
@@ -21,19 +23,30 @@ class Run(NamedTuple):
     result: float
     step: float
     whole: float
+    whole_cpu: float
+
+
+def cpu_time_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def run(script: str, steps: int, *prefix: str) -> Run:
-    began = time.perf_counter()
+    began, cpu_before = time.perf_counter(), cpu_time_of_children()
     command = [sys.executable, *prefix, str(SCRIPTS / f"{script}.py"), str(steps)]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     printed = dict(re.findall(r"^(result|seconds a step) (\S+)$", output, re.MULTILINE))
-    whole = time.perf_counter() - began
-    return Run(float(printed["result"]), float(printed["seconds a step"]), whole)
+    whole, whole_cpu = time.perf_counter() - began, cpu_time_of_children() - cpu_before
+    return Run(float(printed["result"]), float(printed["seconds a step"]), whole, whole_cpu)
 
 
 def both(script: str, steps: int) -> tuple[Run, Run]:
     return run(script, steps), run(script, steps, "-m", "gtrees")
+
+
+def share(theirs: Run, ours: Run, cpu_time: bool) -> str:
+    ratio = ours.whole_cpu / theirs.whole_cpu if cpu_time else ours.whole / theirs.whole
+    return f"{ratio:.2f} of JAX's"
 
 
 def main() -> None:
@@ -42,6 +55,7 @@ def main() -> None:
     parser.add_argument("scripts", nargs="*", default=names, help=f"some of {', '.join(names)}")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--short", action="store_true", help="also time runs of ten steps")
+    parser.add_argument("--cpu-time", action="store_true", help="compare whole runs by CPU time")
     options = parser.parse_args()
     if unknown := set(options.scripts) - set(names):
         parser.error(f"no script is called {unknown.pop()}. Choose from {', '.join(names)}.")
@@ -62,8 +76,8 @@ def main() -> None:
             f"{1e6 * ours.step:,.0f}",
             f"{ratios[-1]:.1f}x",
             results if agrees else f"DIFFERENT: {results}",
-            f"{ours.whole / theirs.whole:.2f} of JAX's",
-            f"{short[1].whole / short[0].whole:.2f} of JAX's" if short else "",
+            share(theirs, ours, options.cpu_time),
+            share(*short, options.cpu_time) if short else "",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\nThe geometric mean of the speed-ups is {statistics.geometric_mean(ratios):.1f}x.")

@@ -1,6 +1,7 @@
 """`gtrees.jit`, and the type that it returns. Calls go to ops/python/call/function.cc."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, overload
@@ -81,6 +82,14 @@ class Function(_ops.Function):
     def stats(self) -> Stats:
         """This function's counters. See `gtrees.stats`."""
         return add_up([self._planner.counters])
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """JAX's jitted functions have one, for callers that do not follow `__wrapped__`."""
+        try:
+            return inspect.signature(self.__wrapped__)
+        except ValueError as error:
+            raise AttributeError("__signature__") from error
 
     def __repr__(self) -> str:
         if self._unbound is not None:

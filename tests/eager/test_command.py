@@ -25,6 +25,8 @@ if __name__ == "__main__":
     y = jax.jit(double)(0.5)
     with multiprocessing.get_context("spawn").Pool(1) as workers:
         print(float(workers.apply(double, [y])), y.dtype, type(y).__module__)
+    with multiprocessing.get_context("fork").Pool(2) as loaders:
+        assert sum(jax.jit(double)(x) for x in loaders.imap(float, range(4))) == 12
     print(sys.argv, sys.path[0] == os.path.dirname(__file__), equinox.tree_equal.__code__.co_name)
     assert __builtins__.len is len
     sys.exit(3)
@@ -32,12 +34,13 @@ if __name__ == "__main__":
 FAILING = "import sys\nprint(sys.argv, __name__, sys.path[0])\ndef f():\n    1 / 0\nf()\n"
 
 
-def python(folder, *arguments):
+def python(folder, *arguments, typed=None):
     environment = {**os.environ, "PYTHONPATH": str(Path(gtrees.__file__).parent.parent)}
     finished = subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env={**environment, "JAX_PLATFORMS": "cpu"},
+        env={**environment, "JAX_PLATFORMS": "cpu", "IPYTHONDIR": str(folder)},
+        input=typed,
         capture_output=True,
         text=True,
         timeout=120,
@@ -53,6 +56,26 @@ def test_script_with_workers_and_settings(tmp_path):
     status, output, errors = python(tmp_path, "-m", "gtrees", "code/train.py", "-m", "--help")
     assert status == 3, errors
     assert output == "2.0 float64 gtrees\n['code/train.py', '-m', '--help'] True wrapper\n"
+
+
+TYPED = """import jax, jax.numpy as jnp
+%load_ext gtrees
+x = jax.jit(lambda x: x + 1)(jnp.zeros(2))
+x
+%timeit -q -n 250 -r 1 x * 0.5
+%reload_ext gtrees
+print("loaded", type(x).__module__, type(x * 0.5).__module__)
+%unload_ext gtrees
+print("unloaded", type(jax.jit(lambda x: x + 1)(x)).__name__)
+"""
+
+
+def test_ipython_shell(tmp_path):
+    pytest.importorskip("IPython")
+    status, output, errors = python(tmp_path, "-m", "IPython", "--simple-prompt", typed=TYPED)
+    assert status == 0, errors
+    for line in ("Array([1., 1.], dtype=float32)", "loaded gtrees gtrees", "unloaded ArrayImpl"):
+        assert line in output
 
 
 @pytest.mark.parametrize("program", [["fail.py"], ["-m", "fail"]])

@@ -59,6 +59,7 @@ def test_jit_replays_and_gives_no_advice():
         for size in [*range(3, 14), 3, 3]:
             assert_same(f(sample(0, size), 2), sample(0, size) * 2)
     assert_replayed(f)
+    assert str(inspect.signature(f, follow_wrapped=False)) == "(x, n)"
 
 
 def use_after_donation():
