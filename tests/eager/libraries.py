@@ -1,6 +1,6 @@
 """Runs optax's and chex's installed tests with gtrees installed and every operation hot.
 
-Its arguments are passed to pytest. Without any it runs the modules below, which takes minutes.
+Its arguments are passed to pytest. Without any it runs the modules below, which takes a quarter of an hour.
 """
 
 import sys
@@ -11,25 +11,28 @@ import gtrees
 from gtrees._compile import costs
 from gtrees._eager import operation
 
+# The others are left out for time, as they train to convergence, or because they set the number of
+# devices, which needs a process of their own. Name them as arguments.
+CHEX = """
+    asserts asserts_chexify asserts_internal dataclass dimensions fake restrict_backends variants
+    warnings
+"""
+OPTAX = "base combine factorized float64 lookahead numerics transform update utils"
 MODULES = [
-    "chex._src.asserts_test",
-    "chex._src.dataclass_test",
-    "optax._src.update_test",
-    "optax._src.numerics_test",
-    "optax.losses._regression_test",
-    "optax.schedules._schedule_test",
-    "optax.transforms._clipping_test",
-    "optax.tree_utils._tree_math_test",
+    *(f"chex._src.{name}_test" for name in CHEX.split()),
+    *(f"optax._src.{name}_test" for name in OPTAX.split()),
+    *(f"optax.{name}" for name in ("losses", "schedules", "transforms", "tree_utils")),
 ]
 # chex tells a jitted function by the name of its class, to say that two decorators are swapped.
-LEFT_OUT = "not test_incorrect_ordering"
+LEFT_OUT = "not test_incorrect_ordering and not test_is_traceable__with_jit"
+# gtrees' own conftest.py would make four devices, and chex asks for one.
+OPTIONS = ["-q", "-p", "no:cacheprovider", "--noconftest", "-k", LEFT_OUT, "--pyargs"]
 
 if __name__ == "__main__":
+    gtrees.config.capture, gtrees.config.poison = "always", True
     costs.HOT_CALLS = 1
     operation.forget()
     gtrees.install()
-    status = pytest.main(
-        ["-q", "-p", "no:cacheprovider", "-k", LEFT_OUT, "--pyargs", *(sys.argv[1:] or MODULES)]
-    )
+    status = pytest.main([*OPTIONS, *(sys.argv[1:] or MODULES)])
     print(gtrees.stats())
     sys.exit(status)
