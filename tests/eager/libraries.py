@@ -1,6 +1,6 @@
 """Runs optax's and chex's installed tests with gtrees installed and every operation hot.
 
-Its arguments are passed to pytest. Without any it runs the modules below, which takes a quarter of an hour.
+Its arguments are passed to pytest. Without any it runs the modules below, in about 15 minutes.
 """
 
 import sys
