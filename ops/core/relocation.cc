@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <span>
 #include <string>
 #include <unordered_set>
 
@@ -48,7 +49,8 @@ class ExtentIndex {
 };
 
 struct Side {
-  explicit Side(const Observation& observation) : seen(observation), slots(observation.slots) {
+  explicit Side(const Observation& observation)
+      : seen(observation), slots(observation.slots), workspaces(observation.workspaces) {
     for (size_t i = 0; i < slots.size(); ++i) slot_index.add(slots[i], i);
     for (size_t i = 0; i < seen.allocations.size(); ++i) {
       const Allocation& allocation = seen.allocations[i];
@@ -63,26 +65,41 @@ struct Side {
     });
   }
 
-  // XLA allocates the scratch anew for each run; the executable's constants stay.
-  void add_scratch(const Side& other, size_t size) {
-    Extent scratch;
-    for (const Allocation& allocation : strangers) {
-      if (other.has_stranger(allocation)) continue;
-      if (scratch.base != 0 || size == 0 || allocation.extent.size < size) {
+  // XLA allocates the scratch anew for each run, before any workspace. The constants stay.
+  void add_scratch(const Side& other, size_t size, bool has_workspaces) {
+    std::vector<Allocation> temporaries = strangers;
+    std::erase_if(temporaries, [&](const Allocation& each) { return other.has_stranger(each); });
+    std::ranges::sort(temporaries, {}, &Allocation::id);
+    Extent scratch{0, size};
+    for (const auto& [extent, id] : temporaries) {
+      if (scratch.base == 0 && size != 0 && extent.size >= size) {
+        // It might be a workspace all the same, so then none of it is left out.
+        scratch = {extent.base, has_workspaces ? extent.size : size};
+      } else if (has_workspaces) {
+        workspaces.push_back({extent});
+      } else {
         throw Refused("it uses temporary memory outside XLA's scratch buffer");
       }
-      scratch = {allocation.extent.base, size};
     }
-    slot_index.add(scratch, slots.size());
+    if (scratch.base != 0) slot_index.add(scratch, slots.size());
     slots.push_back(scratch);
   }
 
+  std::optional<size_t> workspace_at(Address address, size_t operation) const {
+    for (size_t i = workspaces.size(); i-- > 0;) {
+      const auto& [extent, first_operation] = workspaces[i];
+      if (first_operation <= operation && extent.contains(address)) return i;
+    }
+    return {};
+  }
+
   bool is_device_address(uint64_t word) const {
-    return slot_index.find(word) || allocation_index.find(word);
+    return slot_index.find(word) || allocation_index.find(word) || workspace_at(word, SIZE_MAX);
   }
 
   const Observation& seen;
   std::vector<Extent> slots;
+  std::vector<Workspace> workspaces;
   ExtentIndex slot_index;
   ExtentIndex allocation_index;
   std::vector<Allocation> strangers;  // Allocations that hold no input or output.
@@ -90,10 +107,19 @@ struct Side {
 
 class Comparison {
  public:
-  Comparison(const Observation& first, const Observation& second, size_t scratch_size)
+  Comparison(const Observation& first, const Observation& second, size_t scratch_size,
+             bool has_workspaces)
       : first_(first), second_(second) {
-    first_.add_scratch(second_, scratch_size);
-    second_.add_scratch(first_, scratch_size);
+    first_.add_scratch(second_, scratch_size, has_workspaces);
+    second_.add_scratch(first_, scratch_size, has_workspaces);
+    const auto size = [](const Workspace& each) { return each.extent.size; };
+    if (!std::ranges::equal(first_.workspaces, second_.workspaces, {}, size, size)) {
+      throw Refused("two captures of it differ");
+    }
+    // Each workspace counts as a slot behind the scratch, until it is given a place in that.
+    for (Side* side : {&first_, &second_}) {
+      for (const Workspace& each : side->workspaces) side->slots.push_back(each.extent);
+    }
     for (size_t slot = 0; slot < first_.slots.size(); ++slot) {
       if (first_.slots[slot].size != 0 && shift(slot) != 0) shifts_.insert(shift(slot));
     }
@@ -105,6 +131,7 @@ class Comparison {
   }
 
   const std::vector<Allocation>& constants() const { return constants_; }
+  const std::vector<Extent>& slots() const { return first_.slots; }
 
   std::vector<Relocation> relocations_of(size_t operation) const {
     const Arguments& first = first_.seen.arguments[operation];
@@ -115,14 +142,14 @@ class Comparison {
     for (size_t position = 0; position + 8 <= first.size();) {
       const uint64_t a = word_at(first, position);
       const uint64_t b = word_at(second, position);
-      if (const auto slot = slot_of(a, b)) {
+      if (const auto slot = slot_of(a, b, operation)) {
         relocations.push_back({position, *slot, a - first_.slots[*slot].base});
         position += 8;
         continue;
       }
       const bool next_is_pointer =
           position + 12 <= first.size() &&
-          slot_of(word_at(first, position + 4), word_at(second, position + 4));
+          slot_of(word_at(first, position + 4), word_at(second, position + 4), operation);
       if (!next_is_pointer && could_be_stray_pointer(a, b, position % 8 == 0)) {
         const auto half = low_half_at(position, a, b);
         if (!half) refuse_pointer_in(operation);
@@ -143,7 +170,8 @@ class Comparison {
     }
     for (size_t slot = 0; slot < first_.slots.size(); ++slot) {
       const auto offset = static_cast<uint32_t>(a - first_.slots[slot].base);
-      if (b - a == shift(slot) && offset < first_.slots[slot].size) {
+      if (first_.slots[slot].base != 0 && b - a == shift(slot) &&
+          offset < first_.slots[slot].size) {
         return Relocation{position, slot, offset, sizeof(uint32_t)};
       }
     }
@@ -171,8 +199,10 @@ class Comparison {
 
   // A true pointer moves by exactly its slot's shift. It may point a little past the slot's end:
   // cuDNN is given offsets into a workspace that is empty.
-  std::optional<size_t> slot_of(uint64_t a, uint64_t b) const {
-    const auto slot = first_.slot_index.find(a, kOvershoot);
+  std::optional<size_t> slot_of(uint64_t a, uint64_t b, size_t operation) const {
+    const auto workspace = first_.workspace_at(a, operation);
+    const auto slot = workspace ? first_.seen.slots.size() + 1 + *workspace
+                                : first_.slot_index.find(a, kOvershoot);
     return slot && b - a == shift(*slot) ? slot : std::nullopt;
   }
 
@@ -195,19 +225,48 @@ class Comparison {
   ExtentIndex constant_index_;
 };
 
+// Gives the slots behind the scratch places in it. Workspaces are in use together if a chain of
+// overlapping uses links them, as one may hold pointers into another. All others share memory.
+void place_workspaces(Relocations& found, std::span<const Extent> slots, size_t scratch_slot) {
+  std::vector<size_t> last_use(slots.size());
+  for (size_t operation = 0; operation < found.of_operation.size(); ++operation) {
+    for (const Relocation& each : found.of_operation[operation]) last_use[each.slot] = operation;
+  }
+  found.scratch_size = slots[scratch_slot].size;
+  std::vector<std::optional<size_t>> offsets(slots.size());
+  size_t next_offset = 0;
+  size_t free_from = 0;
+  for (size_t operation = 0; operation < found.of_operation.size(); ++operation) {
+    if (operation >= free_from) next_offset = slots[scratch_slot].size;
+    for (Relocation& each : found.of_operation[operation]) {
+      if (each.slot <= scratch_slot) continue;
+      std::optional<size_t>& offset = offsets[each.slot];
+      if (!offset) {
+        offset = round_up(next_offset, kBlockUnit);
+        next_offset = *offset + slots[each.slot].size;
+        found.scratch_size = std::max(found.scratch_size, next_offset);
+        free_from = std::max(free_from, last_use[each.slot] + 1);
+      }
+      each.offset += *offset;
+      each.slot = scratch_slot;
+    }
+  }
+}
+
 }  // namespace
 
 Relocations find_relocations(const Observation& first, const Observation& second,
-                             size_t scratch_size) {
+                             size_t scratch_size, bool has_workspaces) {
   if (first.arguments.size() != second.arguments.size() ||
       first.slots.size() != second.slots.size()) {
     throw Refused("two captures of it differ");
   }
-  const Comparison comparison(first, second, scratch_size);
+  const Comparison comparison(first, second, scratch_size, has_workspaces);
   Relocations relocations{.constants = comparison.constants()};
   for (size_t operation = 0; operation < first.arguments.size(); ++operation) {
     relocations.of_operation.push_back(comparison.relocations_of(operation));
   }
+  place_workspaces(relocations, comparison.slots(), first.slots.size());
   return relocations;
 }
 

@@ -65,6 +65,35 @@ TEST(relocation, finds_packed_and_end_pointers) {
   CHECK(relocate([](const Layout& at) { return pack(at.input + kSlotSize + 32); }) == "0:0+4128");
 }
 
+// Three workspaces come from XLA's allocator, and the graph itself allocates two at one address.
+Observation observe_workspaces(const Layout& at) {
+  const auto workspace = [&](size_t i) { return at.scratch + (i * kMiB); };
+  Observation seen = observe(at, [](const Layout& each) { return pack(each.scratch); });
+  for (const size_t i : {1, 2, 3}) seen.allocations.push_back({{workspace(i), 1024}, workspace(i)});
+  seen.workspaces = {{{workspace(9), 100}, 5}, {{workspace(9), 3000}, 6}};
+  seen.arguments = {pack(at.scratch),
+                    pack(workspace(1) + 8),
+                    pack(workspace(2), workspace(1)),
+                    pack(workspace(2), at.output),
+                    pack(workspace(3)),
+                    pack(workspace(9)),
+                    pack(workspace(9) + 2000, at.scratch)};
+  return seen;
+}
+
+TEST(relocation, workspaces_share_the_end_of_the_scratch_unless_their_uses_overlap) {
+  const Observation first = observe_workspaces(kFirst);
+  const Observation second = observe_workspaces(kSecond);
+  const Relocations found = find_relocations(first, second, kScratchSize, true);
+  std::string table;
+  for (const auto& relocations : found.of_operation) {
+    for (const Relocation& entry : relocations) table += text(entry.slot, "+", entry.offset, " ");
+  }
+  CHECK(table == "2+0 2+8200 2+9216 2+8192 2+9216 1+0 2+8192 2+8192 2+10192 2+0 ");
+  CHECK_EQ(found.scratch_size, kScratchSize + 3000);
+  CHECK_THROWS(Refused, find_relocations(first, second, kScratchSize, false));
+}
+
 TEST(relocation, tolerates_uninitialized_padding) {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000; ++i) {
