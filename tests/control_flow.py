@@ -10,7 +10,7 @@ from jax import lax
 def random_program(seed, log):
     """Returns a function from three int32 arrays of three items to three more.
 
-    Some have a callback in a branch, which adds to `log`.
+    Some have a callback in a branch, which adds to `log`, unless that is None.
     """
     return _block(random.Random(seed), log, depth=3, is_batched=False)
 
@@ -20,7 +20,7 @@ def _block(rng, log, depth, is_batched):
     if depth > 0:
         makers += [_switch, _switch, _while, _while, _scan, _call]
     if depth > 0 and not is_batched:
-        makers += [_batched, _rare_callback]
+        makers += [_batched] if log is None else [_batched, _rare_callback]
 
     def inner(batched=is_batched):
         return _block(rng, log, depth - 1, batched)

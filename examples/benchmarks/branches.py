@@ -211,7 +211,7 @@ def with_fft(weights: list[Any], x: Any) -> tuple[list[Any], Any]:
 
 
 def time_cuts(rounds: int) -> None:
-    """Steps of 32 layers that a GPU can capture only in pieces. A CPU runs them whole."""
+    """Steps of 32 layers with one operation that is more than arithmetic."""
 
     def train(wrap: Any, step: Any) -> tuple[harness.Loop, list[Any]]:
         function, rng = wrap(step, donate_argnums=0), np.random.default_rng(0)

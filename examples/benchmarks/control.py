@@ -5,14 +5,18 @@ usage: python examples/benchmarks/control.py [NAME...]   the programs; by defaul
 
 It needs diffrax, optimistix and NumPyro. "Best options" turns on XLA's own conditional graph nodes
 and concurrent scheduling, which exist on a GPU only. Each function takes its previous result where
-the program has a state, and the values are compared before anything is timed.
+the program has a state, and the values are compared before anything is timed. The programs are
+compiled side by side, and then timed one at a time.
 """
 
 import argparse
 import functools
+import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import diffrax
@@ -175,15 +179,21 @@ PROGRAMS = {
 SCANS = {f"rnn of {n:,}": functools.partial(rnn, n) for n in (100, 1000, 10_000, 100_000)}
 
 
-def measure(name: str, make: Callable[[], Case]) -> float:
-    """Prints a row, and returns the speed-up over the faster `jax.jit`."""
+# Each program has a process of its own, in which these are kept between the next two functions.
+functions: dict[str, Any] = {}
+loops: dict[str, harness.Loop] = {}
+
+
+def prepare(name: str) -> float:
+    """Compiles and compares the contenders, and returns gtrees' first call's time over JAX's."""
     jits = {"jax": jax.jit, "gtrees": gtrees.jit}
     if jax.default_backend() == "gpu":
         jits["best"] = functools.partial(jax.jit, compiler_options=BEST_OPTIONS)
-    functions, loops, first, results = {}, {}, {}, {}
+    first, results = {}, {}
     for way, jit in jits.items():
+        jit(jnp.sin)(1.0)  # The first call of a process sets up the device.
         jax.clear_caches()  # Each first call traces the libraries' own functions too.
-        case = make()
+        case = (PROGRAMS | SCANS)[name]()
         functions[way], argument = jit(case.function), jax.device_put(case.argument)
         began = time.perf_counter()
         results[way] = jax.device_get(functions[way](argument))
@@ -191,12 +201,12 @@ def measure(name: str, make: Callable[[], Case]) -> float:
         loops[way] = functools.partial(run, functions[way], argument, case.has_state)
     for got, wanted in zip(*map(jax.tree.leaves, (results["gtrees"], results["jax"])), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=2e-2, atol=2e-2)
-    times, stats = harness.microseconds(loops), functions["gtrees"].stats()
-    gain = min(times["jax"], times.get("best", np.inf)) / times["gtrees"]
-    figures = [harness.figure(times.get(way)) for way in ("jax", "best", "gtrees")]
-    ratios = [f"{gain:.2f}x", f"{first['gtrees'] / first['jax']:.2f}x"]
-    harness.print_row([name, *figures, *ratios, "yes" if stats.fallbacks else "no"])
-    return gain
+    return first["gtrees"] / first["jax"]
+
+
+def measure(rounds: int) -> tuple[dict[str, float], bool]:
+    """Returns each contender's time, and whether gtrees ran any call plain."""
+    return harness.microseconds(loops, rounds), functions["gtrees"].stats().fallbacks > 0
 
 
 def run(function: Callable[[Any], Any], argument: Any, has_state: bool, steps: int) -> None:
@@ -210,14 +220,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(PROGRAMS)}")
     parser.add_argument("--scans", action="store_true", help="time one scan at four lengths")
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if unknown := set(options.names) - set(PROGRAMS):
         parser.error(f"no program is named {', '.join(unknown)}")
-    cases = SCANS if options.scans else {x: PROGRAMS[x] for x in options.names or PROGRAMS}
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share one GPU.
+    names = SCANS if options.scans else options.names or PROGRAMS
+    workers = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
+    firsts = {name: worker.submit(prepare, name) for name, worker in workers.items()}
     ways = ["`jax.jit`", "Best options", "`gtrees.jit`"]
     harness.print_header(["Program", *ways, "Speed-up", "First call's time", "Ran plain"])
-    gains = [measure(name, make) for name, make in cases.items()]
-    print(f"\nGeometric mean of the speed-ups: {statistics.geometric_mean(gains):.2f}x")
+    wait(firsts.values())
+    over_best, over_default = [], []
+    for name, worker in workers.items():
+        first = firsts[name].result()
+        times, ran_plain = worker.submit(measure, options.rounds).result()
+        over_default.append(times["jax"] / times["gtrees"])
+        over_best.append(min(times["jax"], times.get("best", np.inf)) / times["gtrees"])
+        figures = [harness.figure(times.get(way)) for way in ("jax", "best", "gtrees")]
+        ratios = [f"{over_best[-1]:.2f}x", f"{first:.2f}x"]
+        harness.print_row([name, *figures, *ratios, "yes" if ran_plain else "no"])
+    best, default = map(statistics.geometric_mean, (over_best, over_default))
+    print(f"\nGeometric means: {best:.2f}x the faster jax.jit, {default:.2f}x the default.")
 
 
 if __name__ == "__main__":

@@ -19,8 +19,10 @@ def _seconds(loop: Loop, steps: int) -> float:
 
 
 def _steps_for(loop: Loop, seconds: float) -> int:
-    loop(20)
-    return max(20, int(20 * seconds / _seconds(loop, 20)))
+    loop(2)
+    steps = 20 if _seconds(loop, 1) < seconds / 20 else 1
+    loop(steps)
+    return max(steps, int(steps * seconds / _seconds(loop, steps)))
 
 
 def microseconds(

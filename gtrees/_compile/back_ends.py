@@ -50,6 +50,11 @@ def refused_on(device: Device) -> Mapping[str, str]:
     return _back_end(device).REFUSED
 
 
+def doubtful_on(device: Device) -> Mapping[str, str]:
+    """The same for those to cut around once a capture has failed."""
+    return _back_end(device).DOUBTFUL
+
+
 @jax.transfer_guard("allow")
 def started(jax_device: Device) -> _ops.Device:
     """Returns the device, with its pool and queue ready. Raises `Uncapturable`."""

@@ -90,23 +90,35 @@ KERNEL_BYTE = 1 / 600e9
 KERNEL_WAIT = 0.4e-6  # For the result of the kernel just ahead.
 LANE_CROSSING = 1.0e-6
 LAUNCH_IN_LANES = 0.8e-6  # For each kernel of a graph that is not one chain.
+LAUNCH_IN_BODY = 0.3e-6  # The same in a loop or a branch, which the GPU launches by itself.
 LANES_WORTH_IT = 0.95  # The largest fraction of the chain's time that lanes may take.
 
+TRIP = 15e-6  # Going round a loop, with its test.
+
 _MOST_TRIPS_AT_ONCE = 8
+_MOST_UNROLLED_OPERATIONS = 4096
 
 
 def is_worth_selecting(branches: Sequence[float]) -> bool:
     """Takes the times of a `cond`'s branches on a GPU, and says whether to compute all of them.
 
-    That saves a wait and two launches, and may let a whole loop be one launch. At worst it wastes
-    what one call of `jax.jit` costs.
+    That saves a decision for each branch, and lets XLA fuse them with what is around them. At
+    worst it wastes what one call of `jax.jit` costs.
     """
     return sum(branches) - min(branches) <= GPU.plain_call
 
 
 def trips_at_once(trip: float) -> int:
-    """Takes the time of a loop's trip on a GPU. The trips after its last may waste one wait."""
-    return min(1 + int((GPU.guard + GPU.launch) / max(trip, KERNEL)), _MOST_TRIPS_AT_ONCE)
+    """Takes the time of a loop's trip on a GPU. The trips after its last may waste one decision."""
+    return min(1 + int(TRIP / max(trip, KERNEL)), _MOST_TRIPS_AT_ONCE)
+
+
+def is_unrolled(trips: int, operations: int) -> bool:
+    """Whether a graph holds a copy of the body for each trip of a loop whose length is known.
+
+    That saves the decisions, but a long graph is slow to build and to launch.
+    """
+    return trips <= 2 or trips * operations <= _MOST_UNROLLED_OPERATIONS
 
 
 def on(device: Device) -> Costs:

@@ -26,6 +26,7 @@ _SMALL_ARRAYS_TO_MIX = 32
 
 # The executable runs whole, with its own control flow.
 REFUSED: dict[str, str] = {}
+DOUBTFUL: dict[str, str] = {}
 
 # Takes the address of a transfer and whether the results are committed.
 _MakeTicket = Callable[[int, bool], Any]

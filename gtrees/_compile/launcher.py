@@ -7,6 +7,7 @@ from .. import _ops
 from .._base import internals
 from .._base.config import config
 from .._base.types import Aval, Device, Leaf
+from .outline import Part
 from .subgraph import Input, Output, Subgraph, nbytes
 
 
@@ -17,6 +18,8 @@ class Capture(NamedTuple):
     summary: str
     compile_ahead: Callable[[Sequence[Leaf], bool], None] | None = None
     """Set if the first launch would compile. It takes the inputs and whether they are committed."""
+    parts: Sequence[Part] = ()
+    """The loops and conditions that the GPU decides by itself."""
 
 
 def make_launcher(

@@ -1,9 +1,10 @@
 """A compiled subgraph. ops/python/plan/program.cc runs it."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -18,6 +19,10 @@ from .outline import Part, Role
 from .subgraph import Subgraph, storage_aval
 
 _MAX_NOTES_SHOWN = 12
+# XLA takes only a whole list of what may go into its own CUDA graphs. WHILE is the addition.
+_LOOPS_IN_GRAPHS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
+}
 
 
 class Pieces(Protocol):
@@ -72,6 +77,7 @@ class Program(_ops.Program):
         if (hidden := len(notes) - _MAX_NOTES_SHOWN) > 0:
             notes[_MAX_NOTES_SHOWN:] = [f"{hidden} more"]
         parts = [Part(Role.NOTE, f"rewritten: {note}") for note in notes]
+        parts += self.capture.parts if self.capture else ()
         parts += self.pieces.outline() if self.pieces else ()
         return Part(Role.CAPTURED if self.reason is None else Role.PLAIN, self.description, parts)
 
@@ -109,7 +115,7 @@ class Program(_ops.Program):
             self._jitted[committed] = internals.jax_jit(
                 subgraph.named(functools.partial(subgraph.evaluate)),
                 donate_argnums=subgraph.donated,
-                compiler_options=dict(target.compiler_options),
+                compiler_options=plain_options(subgraph),
                 **options,
             )
         return self._jitted[committed]
@@ -140,6 +146,16 @@ class Program(_ops.Program):
 
 
 _HAS_ITS_HOOKS: type[hooks.ProgramHooks] = Program
+
+
+def plain_options(subgraph: Subgraph) -> dict[str, Any]:
+    """Returns the user's options for XLA, and on a GPU one that keeps loops off the host."""
+    target, visits = subgraph.target, equations.walk(subgraph.live.jaxpr)
+    options = dict(target.compiler_options)
+    is_users_choice = target.reason or "command_buffer" in os.environ.get("XLA_FLAGS", "")
+    if is_users_choice or internals.cuda_ordinal(target.device) is None:
+        return options
+    return _LOOPS_IN_GRAPHS | options if any(x.name == "while" for x in visits) else options
 
 
 def _call_and_wait(function: Callable[..., list[Leaf]], *inputs: Leaf) -> list[Leaf]:

@@ -9,7 +9,7 @@ pieces become steps (steps.py).
 import contextlib
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 
@@ -60,7 +60,7 @@ def _make(subgraph: Subgraph, cache: Cache, tally: Tally, may_cut: bool) -> Prog
             may_rewrite = may_cut and not subgraph.refs and not _is_placed_by_constant(subgraph)
             if may_rewrite and (program := _attempt(subgraph, cache, tally)):
                 return program
-            if may_rewrite and "cond" in _compile.refused_on(subgraph.target.device):
+            if may_rewrite and "cond" in _compile.doubtful_on(subgraph.target.device):
                 flat = passes.flatten(subgraph)
             else:
                 flat = subgraph
@@ -78,9 +78,14 @@ def _capture_or_cut(
     try:
         return _compile.capture(subgraph, tally)
     except Uncapturable as refusal:
-        with contextlib.suppress(Uncapturable):
-            if piece_program and (program := _cut(subgraph, str(refusal), piece_program)):
-                return program
+        if piece_program is None:
+            raise
+        refused = _compile.refused_on(subgraph.target.device)
+        doubtful = _compile.doubtful_on(subgraph.target.device)
+        for around in (refused, {**refused, **doubtful}) if doubtful else (refused,):
+            with contextlib.suppress(Uncapturable):
+                if program := _cut(subgraph, str(refusal), around, piece_program):
+                    return program
         raise
 
 
@@ -130,14 +135,17 @@ def _spread(subgraph: Subgraph, piece_program: Callable[[Subgraph, Kind], Progra
 
 
 def _cut(
-    subgraph: Subgraph, reason: str, piece_program: Callable[[Subgraph, Kind], Program]
+    subgraph: Subgraph,
+    reason: str,
+    around: Mapping[str, str],
+    piece_program: Callable[[Subgraph, Kind], Program],
 ) -> Program | None:
-    """Returns a program that is cut around what cannot be captured, unless plain is better."""
+    """Returns a program that is cut around these primitives, unless plain is better."""
     target, began = subgraph.target, time.perf_counter()
     if not _may_gain_in_pieces(target) or _is_placed_by_constant(subgraph):
         return None
     for opens_loops in (True, False):
-        labeller = Labeller(subgraph, _compile.refused_on(target.device), opens_loops)
+        labeller = Labeller(subgraph, around, opens_loops)
         body = labeller.body(*labeller.tasks(), subgraph.jaxpr.out_avals)
         kinds = [piece.kind for piece in body.everywhere()]
         if len(kinds) <= min(by_capture.MAX_PIECES, config.max_executables):

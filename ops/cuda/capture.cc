@@ -1,9 +1,12 @@
 #include "cuda/capture.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 
+#include "cuda/decision.h"
 #include "cuda/memory.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,17 +18,19 @@ namespace ffi = xla::ffi;
 std::mutex armed_mutex;
 Capture* armed = nullptr;  // Guarded by armed_mutex, like the capture itself while it is armed.
 
-std::vector<Allocation> allocations_named_in(const std::vector<Arguments>& all_arguments) {
+std::vector<Allocation> allocations_named_in(const Observation& observation) {
   constexpr uint64_t kLowestAddress = kMiB;
   constexpr uint64_t kAddressLimit = uint64_t{1} << 57;
   std::map<Address, Allocation> found;
-  for (const Arguments& arguments : all_arguments) {
+  for (const Arguments& arguments : observation.arguments) {
     for (size_t position = 0; position + 8 <= arguments.size(); position += 4) {
       uint64_t word = 0;
       std::memcpy(&word, &arguments[position], sizeof word);
       if (word < kLowestAddress || word >= kAddressLimit) continue;
       auto known = found.upper_bound(word);
       if (known != found.begin() && (--known)->second.extent.contains(word)) continue;
+      const auto holds_word = [&](const Workspace& each) { return each.extent.contains(word); };
+      if (std::ranges::any_of(observation.workspaces, holds_word)) continue;
       if (const auto allocation = allocation_at(word)) {
         found.emplace(allocation->extent.base, *allocation);
       }
@@ -52,9 +57,27 @@ struct Capture::Handlers {
   static ffi::Error begin(CUstream stream, ffi::RemainingArgs /*results*/) try {
     const std::scoped_lock lock(armed_mutex);
     if (armed == nullptr) return ffi::Error::Internal("gtrees: no capture is armed");
+    if (armed->is_rehearsal_) return ffi::Error::Success();
     // Relaxed, so that other threads may go on using CUDA.
     GTREES_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
     armed->capturing_ = stream;
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(error.what());
+  }
+
+  static ffi::Error mark(CUstream stream, int64_t /*number*/, int64_t role, ffi::AnyBuffer flag,
+                         ffi::RemainingArgs /*link*/, ffi::Result<ffi::AnyBuffer> link) try {
+    const std::scoped_lock lock(armed_mutex);
+    if (armed != nullptr && armed->is_rehearsal_) return ffi::Error::Success();
+    if (armed == nullptr || armed->capturing_ != stream) {
+      return ffi::Error::Internal("gtrees: a loop or a branch is outside the capture");
+    }
+    Decision decision{static_cast<uint64_t>(role), reinterpret_cast<Address>(flag.untyped_data()),
+                      reinterpret_cast<Address>(link->untyped_data())};
+    std::array<void*, 3> parameters{&decision.handle, &decision.flag, &decision.link};
+    GTREES_CU(cuLaunchKernel, armed->decision_kernel, 1, 1, 1, 1, 1, 1, 0, stream,
+              parameters.data(), nullptr);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(error.what());
@@ -64,6 +87,7 @@ struct Capture::Handlers {
   static ffi::Error end(ffi::RemainingArgs results) {
     const std::scoped_lock lock(armed_mutex);
     if (armed == nullptr) return ffi::Error::Internal("gtrees: no capture is armed");
+    if (armed->is_rehearsal_) return ffi::Error::Success();
     try {
       CUgraph graph = nullptr;
       GTREES_CU(cuStreamEndCapture, std::exchange(armed->capturing_, nullptr), &graph);
@@ -87,6 +111,11 @@ void Capture::arm() {
   const std::scoped_lock lock(armed_mutex);
   if (armed != nullptr) throw std::logic_error("another capture is armed");
   armed = this;
+}
+
+void Capture::arm_for_rehearsal() {
+  is_rehearsal_ = true;
+  arm();
 }
 
 void Capture::disarm() noexcept {
@@ -114,13 +143,13 @@ void Capture::finish(std::vector<Extent> slots) {
 
 // Runs inside the marker, while XLA's scratch is still allocated.
 void Capture::read(const std::vector<Address>& operands) {
-  operations = Operation::read_all(graph.get());
+  operations = Operation::read_all(graph.get(), observation.workspaces);
   for (const Operation& operation : operations) {
     observation.arguments.push_back(operation.arguments());
   }
   const auto bytes = std::as_bytes(std::span(operands));
   observation.arguments.emplace_back(bytes.begin(), bytes.end());
-  observation.allocations = allocations_named_in(observation.arguments);
+  observation.allocations = allocations_named_in(observation);
 }
 
 XLA_FFI_Handler* Capture::begin_handler() {
@@ -133,6 +162,18 @@ XLA_FFI_Handler* Capture::begin_handler() {
 XLA_FFI_Handler* Capture::end_handler() {
   XLA_FFI_DEFINE_HANDLER(kEnd, Handlers::end, ffi::Ffi::Bind().RemainingArgs());
   return kEnd;
+}
+
+XLA_FFI_Handler* Capture::mark_handler() {
+  XLA_FFI_DEFINE_HANDLER(kMark, Handlers::mark,
+                         ffi::Ffi::Bind()
+                             .Ctx<ffi::PlatformStream<CUstream>>()
+                             .Attr<int64_t>("number")
+                             .Attr<int64_t>("role")
+                             .Arg<ffi::AnyBuffer>()
+                             .RemainingArgs()
+                             .Ret<ffi::AnyBuffer>());
+  return kMark;
 }
 
 bool fill_if_capturing(CUstream stream, Address address) {

@@ -24,6 +24,8 @@ class Capture {
 
   // The next marker to run fills this capture. Only one may be armed at a time.
   void arm();
+  // The same, but the run is not captured: its kernels really run.
+  void arm_for_rehearsal();
   // Ends a capture that a failed run left open.
   void disarm() noexcept;
   // Disarms it unless the marker has begun to capture, and returns whether it did. The run then
@@ -34,7 +36,11 @@ class Capture {
 
   static XLA_FFI_Handler* begin_handler();
   static XLA_FFI_Handler* end_handler();
+  // An FFI call that leaves a Mark in the capture. Its first operand is the flag, and its result
+  // is the link; see Decision.
+  static XLA_FFI_Handler* mark_handler();
 
+  CUfunction decision_kernel = nullptr;  // Set it before a run that has marks.
   Graph graph;
   std::vector<Operation> operations;
   // Its last arguments belong to no operation: they are the addresses of the marker's operands.
@@ -46,6 +52,7 @@ class Capture {
   void read(const std::vector<Address>& operands);
 
   CUstream capturing_ = nullptr;
+  bool is_rehearsal_ = false;
   std::exception_ptr error_;
 };
 

@@ -25,9 +25,13 @@ namespace gtrees::cuda {
   X(cuFuncGetParamInfo)              \
   X(cuGetErrorName)                  \
   X(cuGraphAddDependencies_v2)       \
-  X(cuGraphAddEmptyNode)             \
+  X(cuGraphAddKernelNode)            \
   X(cuGraphAddMemcpyNode)            \
+  X(cuGraphAddMemsetNode)            \
+  X(cuGraphAddNode_v2)               \
   X(cuGraphChildGraphNodeGetGraph)   \
+  X(cuGraphConditionalHandleCreate)  \
+  X(cuGraphCreate)                   \
   X(cuGraphDestroy)                  \
   X(cuGraphExecDestroy)              \
   X(cuGraphExecKernelNodeSetParams)  \
@@ -36,18 +40,19 @@ namespace gtrees::cuda {
   X(cuGraphGetEdges_v2)              \
   X(cuGraphGetNodes)                 \
   X(cuGraphInstantiateWithFlags)     \
+  X(cuGraphKernelNodeCopyAttributes) \
   X(cuGraphKernelNodeGetParams)      \
   X(cuGraphKernelNodeSetParams)      \
   X(cuGraphLaunch)                   \
+  X(cuGraphMemAllocNodeGetParams)    \
   X(cuGraphMemcpyNodeGetParams)      \
   X(cuGraphMemcpyNodeSetParams)      \
   X(cuGraphMemsetNodeGetParams)      \
   X(cuGraphMemsetNodeSetParams)      \
-  X(cuGraphNodeGetDependentNodes_v2) \
   X(cuGraphNodeGetType)              \
-  X(cuGraphRemoveDependencies_v2)    \
   X(cuKernelGetName)                 \
   X(cuKernelGetParamInfo)            \
+  X(cuLaunchKernel)                  \
   X(cuMemAddressFree)                \
   X(cuMemAddressReserve)             \
   X(cuMemCreate)                     \
@@ -64,6 +69,8 @@ namespace gtrees::cuda {
   X(cuMemcpyDtoHAsync)               \
   X(cuMemcpyHtoDAsync)               \
   X(cuMemsetD8Async)                 \
+  X(cuModuleGetFunction)             \
+  X(cuModuleLoadData)                \
   X(cuPointerGetAttribute)           \
   X(cuStreamBeginCapture)            \
   X(cuStreamCreate)                  \
@@ -71,9 +78,9 @@ namespace gtrees::cuda {
   X(cuStreamEndCapture)              \
   X(cuStreamGetCtx)                  \
   X(cuStreamIsCapturing)             \
-  X(cuStreamWaitEvent)               \
   X(cuStreamQuery)                   \
-  X(cuStreamSynchronize)
+  X(cuStreamSynchronize)             \
+  X(cuStreamWaitEvent)
 
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)

@@ -1,4 +1,4 @@
-// One node of a CUDA graph whose arguments can be read and rewritten: a kernel, a copy or a fill.
+// A kernel, a copy or a fill that has been captured. Its arguments can be read and rewritten.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/regions.h"
 #include "core/relocation.h"
 #include "cuda/driver.h"
 
@@ -14,6 +15,7 @@ namespace gtrees::cuda {
 // Enough about an operation to work out which memory it touches.
 struct Footprint {
   // A kernel's name; "<copy>", with a source and a destination; "<fill>"; or empty if none applies.
+  // A loop's or a branch's operations stand between "<loop>" or "<branch>", and "<end>".
   std::string name;
   // For each parameter, the slot and offset that it points to, if any.
   std::vector<std::optional<std::pair<size_t, size_t>>> pointers;
@@ -22,15 +24,12 @@ struct Footprint {
 
 class Operation {
  public:
-  // The operations of a graph and its child graphs. Throws Refused for a node of another kind.
-  static std::vector<Operation> read_all(CUgraph graph);
-  // A copy that is in no graph yet.
+  // The operations of a graph and its child graphs, in an order in which they may run. The memory
+  // that the graph would allocate goes to `workspaces`. Throws Refused for any other kind of node.
+  static std::vector<Operation> read_all(CUgraph graph, std::vector<Workspace>& workspaces);
+  // A copy that was not captured.
   static Operation copy(const Move& move);
-  // Adds such a copy. The driver accepts one only between real addresses.
-  void add_to(CUgraph graph, std::span<const CUgraphNode> after, std::span<const Address> addresses,
-              CUcontext context);
 
-  CUgraphNode node() const { return node_; }
   const Arguments& arguments() const { return arguments_; }
   const std::vector<Relocation>& relocations() const { return relocations_; }
   void set_relocations(std::vector<Relocation> found) { relocations_ = std::move(found); }
@@ -39,22 +38,36 @@ class Operation {
     changed = {changed.position, slot, offset};
   }
   bool does_the_same_as(const Operation& other) const;
+  // Of two operations of one capture, whose relocations have been set.
+  Likeness likeness_to(const Operation& other) const;
   Footprint footprint() const;
+  // What it marks, if it runs that kernel.
+  Mark mark(CUfunction decision_kernel) const;
+  void set_handle(CUgraphConditionalHandle handle);
+  // The kind of edge by which it may follow the other.
+  CUgraphEdgeData edge_from(const Operation& earlier) const;
 
-  // Points the operation at these slots, in the graph or in one executable made from it.
-  void patch_graph(std::span<const Address> addresses);
-  CUresult patch_executable(CUgraphExec executable, std::span<const Address> addresses,
-                            CUcontext context);
+  // Makes a node for it, without edges. The captured graph must still exist.
+  CUgraphNode add_to(CUgraph graph, std::span<const Address> addresses, CUcontext context);
+  // Points such a node at these slots, in its graph or in one executable made from that.
+  void patch_graph(CUgraphNode node, std::span<const Address> addresses);
+  CUresult patch_executable(CUgraphExec executable, CUgraphNode node,
+                            std::span<const Address> addresses, CUcontext context);
 
  private:
-  Operation(CUgraphNode node, CUgraphNodeType type) : node_(node), type_(type) {}
+  Operation(CUgraphNode node, CUgraphNodeType type) : captured_(node), type_(type) {}
 
+  static void read_into(std::vector<Operation>& operations, CUgraph graph,
+                        std::vector<Workspace>& workspaces);
   void read_kernel();
-  void read_copy();
+  void read_copy(std::span<const Workspace> workspaces);
   void read_fill();
   Footprint with_pointers(Footprint footprint, std::span<const size_t> parameter_offsets) const;
+  Arguments without_pointers() const;
   void relocate(std::span<const Address> addresses);
-  CUresult patch_kernel(CUgraphExec executable);
+  // Returns `action(&description)`, for the kernel with its present arguments.
+  template <typename Action>
+  CUresult with_kernel(Action action);
 
   template <typename Description>
   Description* arguments_as() {
@@ -62,8 +75,11 @@ class Operation {
     return reinterpret_cast<Description*>(arguments_.data());
   }
 
-  CUgraphNode node_;
+  CUgraphNode captured_;
   CUgraphNodeType type_;
+  // If it was captured with a single edge leading to it, that edge.
+  CUgraphNode predecessor_ = nullptr;
+  CUgraphEdgeData edge_{};
   // A kernel's parameters, or the description of a copy or fill.
   Arguments arguments_;
   std::vector<Relocation> relocations_;
@@ -71,7 +87,5 @@ class Operation {
   // Where each parameter starts. Empty if the kernel takes them as one packed buffer.
   std::vector<size_t> parameter_offsets_;
 };
-
-std::vector<CUgraphNode> nodes_of(CUgraph graph);
 
 }  // namespace gtrees::cuda

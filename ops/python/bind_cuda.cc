@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/capture.h"
+#include "cuda/decision.h"
 #include "cuda/graph.h"
 #include "python/array/dlpack.h"
 #include "python/base/device.h"
@@ -27,6 +28,8 @@ void start(Device& device, uintptr_t stream_handle, Address xla_address) {
   device.start(std::move(memory), std::move(queue));
 }
 
+cuda::Stream& stream_of(Device& device) { return dynamic_cast<cuda::Stream&>(device.queue()); }
+
 void finish(cuda::Capture& capture, const std::vector<std::pair<Address, size_t>>& slots) {
   std::vector<Extent> extents;
   extents.reserve(slots.size());
@@ -44,9 +47,15 @@ void bind_cuda(nb::module_& parent) {
   module.def("start", &start);
   module.def("begin_handler", [] { return capsule_of(cuda::Capture::begin_handler()); });
   module.def("end_handler", [] { return capsule_of(cuda::Capture::end_handler()); });
+  module.def("mark_handler", [] { return capsule_of(cuda::Capture::mark_handler()); });
   module.def("reveal_stream_handler", [] { return capsule_of(cuda::reveal_stream_handler()); });
   module.def("fill_if_capturing", [](uintptr_t stream, Address address) {
     return cuda::fill_if_capturing(reinterpret_cast<CUstream>(stream), address);
+  });
+  module.def("allocation_id", [](Device& device, Address address) -> std::optional<uint64_t> {
+    const cuda::ContextScope scope(stream_of(device).context());
+    const auto allocation = cuda::allocation_at(address);
+    return allocation ? std::optional(allocation->id) : std::nullopt;
   });
   module.def("dlpack_of_address", [](Address address, nb::handle description) {
     return make_dlpack(address, description, nullptr);
@@ -69,6 +78,13 @@ void bind_cuda(nb::module_& parent) {
   nb::class_<cuda::Capture>(module, "Capture")
       .def(nb::init<>())
       .def("arm", &cuda::Capture::arm)
+      .def("arm_for_rehearsal", &cuda::Capture::arm_for_rehearsal)
+      .def(
+          "expect_marks",
+          [](cuda::Capture& self, Device& device) {
+            self.decision_kernel = cuda::decision_kernel(stream_of(device).context());
+          },
+          WithoutGil())
       .def("disarm", &cuda::Capture::disarm, WithoutGil())
       .def("cancel", &cuda::Capture::cancel, WithoutGil())
       .def("finish", &finish);
@@ -81,14 +97,13 @@ void bind_cuda(nb::module_& parent) {
   nb::class_<cuda::CapturedGraph, Executable>(module, "CapturedGraph")
       .def("__init__",
            [](cuda::CapturedGraph* self, Device& device, cuda::Capture& first,
-              const cuda::Capture& second, size_t scratch_size) {
-             new (self) cuda::CapturedGraph(dynamic_cast<cuda::Stream&>(device.queue()), first,
-                                            second, scratch_size);
+              const cuda::Capture& second, size_t scratch_size, bool has_workspaces) {
+             new (self) cuda::CapturedGraph(stream_of(device), first, second, scratch_size,
+                                            has_workspaces);
            })
       .def("footprints", &cuda::CapturedGraph::footprints)
       .def("rearrange", &cuda::CapturedGraph::rearrange)
-      .def_prop_ro("scratch_size", &cuda::CapturedGraph::scratch_size)
-      .def_prop_ro("operation_count", &cuda::CapturedGraph::operation_count);
+      .def_prop_ro("scratch_size", &cuda::CapturedGraph::scratch_size);
 }
 
 }  // namespace gtrees::python

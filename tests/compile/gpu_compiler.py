@@ -64,6 +64,14 @@ def sort_or_negate(x):
     return lax.cond(x[0] > 0, jnp.sort, jnp.negative, x)
 
 
+def update_in_a_branch(x, i):
+    return lax.cond(i > 0, lambda: x.at[i].add(1), lambda: x)
+
+
+def grow(x):
+    return lax.while_loop(lambda x: x[0] < 9, jnp.exp, x)
+
+
 def scatter(x, indices, updates):
     return x.at[indices].set(updates)
 
@@ -75,7 +83,13 @@ def two_results(x, y):
 PROGRAMS = {
     "cond": (sort_or_negate, f32(64)),
     "cond in a scan": (repeat(3, sort_or_negate), f32(64)),
-    "while": (lambda x: lax.while_loop(lambda x: x[0] < 9, jnp.exp, x), f32(64)),
+    "while": (grow, f32(64)),
+    "long scan": (repeat(5000, jnp.sin), f32(64)),
+    "donated update in a branch": (update_in_a_branch, f32(2**20), i32()),
+    "unused loop": (lambda x: jnp.where(False, grow(x), x + 1), f32(64)),
+    "gradient of a diagonal": (jax.value_and_grad(lambda x: (jnp.diag(x) ** 2).sum()), f32(8, 8)),
+    "Cholesky": (jnp.linalg.cholesky, f32(8, 8)),
+    "eigh": (jnp.linalg.eigh, f32(8, 8)),
     "FFT": (jnp.fft.rfft, f32(64)),
     "triangular solve": (jax.scipy.linalg.solve_triangular, f32(8, 8), f32(8, 8)),
     "long scatter": (scatter, c128(60_000), i32(60_000), c128(60_000)),
@@ -90,6 +104,7 @@ PROGRAMS = {
     "donated update": (lambda x, y: (x + y, y * 2), f32(512), f32(512)),
     "donated and returned twice": (lambda x, y: (x, x, y.sum()), f32(512), f32(512)),
 }
+UNMARKED = {"cond", "cond in a scan", "while"}
 # Writing out a program's machine code takes longer than compiling it.
 INSPECTED = {"donated update", "reduction", "short scatter", "two results"}
 
@@ -112,7 +127,9 @@ def compile_program(name, device, folder):
         )
         compiles = Compiles()
         _, text, parameters = cuda._compile_with_marker(subgraph, device, compiles)
+        unmarked = jax.jit(fun, out_shardings=internals.sharding_on(device)).lower(*types)
     return {
+        "unmarked": unmarked.compile().as_text() if name in UNMARKED else None,
         "early_refusal": early_refusal(subgraph),
         "text": text,
         "compiles": len(compiles),
@@ -125,7 +142,6 @@ def early_refusal(subgraph):
     """Why the jaxpr alone would be refused, if it would."""
     try:
         equations.check(subgraph, cuda.REFUSED)
-        cuda.check(subgraph)
     except Uncapturable as refusal:
         return str(refusal)
     return None

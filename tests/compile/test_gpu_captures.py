@@ -211,3 +211,13 @@ def test_jax_reads_a_result_only_once_it_is_computed(read):
     got = [READS_THROUGH_JAX[read](slow(np.ones(2), float(k))).tolist() for k in range(8)]
     assert got == [[k, k] for k in range(8)]
     assert_replayed(slow)
+
+
+@pytest.mark.gpu
+def test_a_kernel_keeps_its_launch_attributes():
+    """On recent GPUs, cuBLAS runs a product of this size in clusters of blocks."""
+    fast, plain = both(jnp.dot, compiler_options={"xla_gpu_enable_triton_gemm": False})
+    for seed in range(3):
+        a = jnp.sign(array(seed, 2048, 2048, dtype=jnp.bfloat16))
+        assert_same(fast(a, a.T), plain(a, a.T))
+    assert_replayed(fast)

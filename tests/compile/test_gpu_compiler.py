@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ ACCEPTED = [
     "diagonal",
     "donated and returned twice",
     "donated update",
+    "gradient of a diagonal",
     "nested scan",
     "product",
     "reduction",
@@ -47,7 +49,59 @@ def compiled(tmp_path_factory):
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_accepted(compiled, name):
     assert compiled[name]["early_refusal"] is None
-    hlo.check(compiled[name]["text"])
+    assert not any(hlo.check(compiled[name]["text"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "needs"),
+    [
+        ("cond", {"marks"}),
+        ("cond in a scan", {"marks"}),
+        ("while", {"marks"}),
+        ("long scan", {"marks"}),
+        ("Cholesky", {"workspaces"}),
+        ("triangular solve", {"workspaces"}),
+        ("FFT", {"workspaces", "rehearsal"}),
+    ],
+)
+def test_accepted_with_needs(compiled, name, needs):
+    assert compiled[name]["early_refusal"] is None
+    found = hlo.check(compiled[name]["text"])._asdict()
+    assert {need for need, is_needed in found.items() if is_needed} == needs
+
+
+@pytest.mark.parametrize("name", ["cond", "while", "long scan", "donated update in a branch"])
+def test_each_region_stays_a_loop_of_two_trips_with_its_link_in_place(compiled, name):
+    text = compiled[name]["text"]
+    loops = re.findall(r" while\(.*", text)
+    assert len(loops) == text.count(f"role = {hlo.Role.INSIDE}") > 0
+    assert all('"known_trip_count":{"n":"2"}' in loop for loop in loops)
+    assert "s8[] copy(" not in text
+
+
+def test_a_branch_updates_a_donated_array_in_place(compiled):
+    assert not re.search(
+        r"f32\[1048576\]\S* copy\(", compiled["donated update in a branch"]["text"]
+    )
+
+
+def test_only_a_loop_whose_results_are_unused_makes_it_compile_again(compiled):
+    assert " while(" not in compiled["unused loop"]["text"]
+    names = "unused loop", "while", "cond", "gradient of a diagonal"
+    assert [compiled[name]["compiles"] for name in names] == [2, 1, 1, 1]
+
+
+def test_a_region_that_xla_has_unrolled_is_refused(compiled):
+    text = compiled["while"]["text"]
+    inside = re.search(rf".*role = {hlo.Role.INSIDE}.*\n", text)[0]
+    with pytest.raises(Uncapturable, match="has unrolled"):
+        hlo.check(text.replace(inside, 2 * inside))
+
+
+def test_a_solver_that_needs_the_host_is_refused_before_and_after_compiling(compiled):
+    assert "`eigh` is a solver" in compiled["eigh"]["early_refusal"]
+    with pytest.raises(Uncapturable, match="not known to be safe"):
+        hlo.check(compiled["eigh"]["text"])
 
 
 @pytest.mark.parametrize(
@@ -56,14 +110,11 @@ def test_accepted(compiled, name):
         ("cond", "`conditional`, which needs the host"),
         ("cond in a scan", "`conditional`, which needs the host"),
         ("while", "`while`, which needs the host"),
-        ("FFT", "`fft`, which needs the host"),
-        ("triangular solve", "triangularSolve` is not known to be safe"),
     ],
 )
-def test_what_needs_the_host_is_refused_before_and_after_compiling(compiled, name, reason):
-    assert compiled[name]["early_refusal"] is not None
+def test_a_decision_on_the_host_is_refused(compiled, name, reason):
     with pytest.raises(Uncapturable, match=reason):
-        hlo.check(compiled[name]["text"])
+        hlo.check(compiled[name]["unmarked"])
 
 
 def test_long_loop_that_xla_makes_is_refused(compiled):

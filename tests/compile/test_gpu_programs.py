@@ -193,13 +193,6 @@ PROGRAMS = {
     "Pallas": (pallas, f32(64, 64), f32(64, 64)),
     "Pallas in place": (lambda x, y: pallas(x, y, {0: 0}), f32(64, 64), f32(64, 64)),
 }
-# A CUDA graph cannot hold these whole.
-NEED_THE_HOST = {
-    "FFT": (lambda x: jnp.fft.irfft(2 * jnp.fft.rfft(x)), f32(4, 64)),
-    "Cholesky": (lambda a: jnp.linalg.cholesky(a @ a.T + 9 * jnp.eye(8)), f32(8, 8)),
-    "solve": (lambda a, b: jnp.linalg.solve(a + 9 * jnp.eye(8), b), f32(8, 8), f32(8)),
-    "eigenvalues": (lambda a: jnp.linalg.eigvalsh(a + a.T), f32(8, 8)),
-}
 
 
 def compare(fun, *makers):
@@ -234,12 +227,3 @@ def test_program_is_replayed(name, monkeypatch):
     monkeypatch.setattr("gtrees._compile.costs.LANES_WORTH_IT", float("inf"))
     for fast in compare(*PROGRAMS[name]):
         assert_replayed(fast, max_recordings=3)
-
-
-@pytest.mark.parametrize("name", NEED_THE_HOST)
-def test_program_that_needs_the_host(name):
-    for fast in compare(*NEED_THE_HOST[name]):
-        if jax.default_backend() == "cpu":
-            assert_replayed(fast)
-        else:
-            assert fast.stats().fallbacks >= fast.stats().calls

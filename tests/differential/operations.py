@@ -61,6 +61,43 @@ def _scan(a, b):
     return lax.scan(step, integers(a[0]), fit(integers(b), (3, a.shape[1])))[1]
 
 
+def _while(a, b, trip=lambda i, x: x[::-1] * 2 + i):
+    """Its trips vary from none to three."""
+    count = lax.rem(integers(b[0, 0]), 4)
+    return lax.fori_loop(0, count, lambda i, x: lax.rem(trip(i, x), MODULUS), integers(a))
+
+
+def _switch(a, b):
+    """A branch with a loop is never turned into a select. Some indices are out of range."""
+    branches = [lambda x: _while(x, x), lambda x: x, lambda x: x.at[0].set(x[-1])]
+    return lax.switch(lax.rem(integers(b[-1, -1]), 5) - 1, branches, integers(a))
+
+
+def _long_scan(a, b):
+    def step(carry, i):
+        return lax.rem(3 * carry + i, MODULUS), carry[0]
+
+    return lax.scan(step, integers(a[0, :32]), fit(integers(b), (1200,)))[1][::100]
+
+
+def _unit_triangle(a):
+    """Its inverse and its factors hold whole numbers too, which a solver gets nearly right."""
+    return jnp.tril(fit(lax.rem(integers(a), 2), (4, 4)), -1).astype(jnp.float32) + jnp.eye(4)
+
+
+def _whole(x):
+    return abs(jnp.round(x))
+
+
+def _cholesky(a, _):
+    root = _unit_triangle(a)
+    return _whole(jnp.linalg.cholesky((root[:, None] * root).sum(-1)))
+
+
+def _solve(a, b):
+    return _whole(jnp.linalg.solve(_unit_triangle(a), fit(b, (4, 2)).astype(jnp.float32)))
+
+
 # Each takes two matrices of any shapes and dtypes.
 OPERATIONS = {
     "add": lambda a, b: integers(a) + integers(fit(b, a.shape)) + 1,
@@ -84,4 +121,11 @@ OPERATIONS = {
     "matmul": lambda a, b: _matmul(a, b, jnp.float32),
     "matmul in bfloat16": lambda a, b: _matmul(a, b, jnp.bfloat16),
     "scan": _scan,
+    "long scan": _long_scan,
+    "while": _while,
+    "switch": _switch,
+    "branches in a loop": lambda a, b: _while(a, b, lambda i, x: _switch(x, x + i)),
+    "Cholesky": _cholesky,
+    "solve": _solve,
+    "solver in a loop": lambda a, b: _while(fit(a, (4, 2)), b, lambda i, x: integers(_solve(b, x))),
 }

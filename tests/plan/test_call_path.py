@@ -97,5 +97,4 @@ def test_control_flow_is_never_frozen(name):
     for i, n in enumerate([0, 0, 1, 2, 1, 0, 3]):
         assert_same(fast(n, sample(i, 5)), plain(n, sample(i, 5)))
     assert fast.stats().traces == 1
-    if jax.default_backend() == "cpu":
-        assert_replayed(fast)
+    assert_replayed(fast)

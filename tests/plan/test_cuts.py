@@ -26,8 +26,12 @@ from gtrees._plan import partition, passes
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(cpu, "REFUSED", cuda.REFUSED)
+def host_decides(monkeypatch):
+    """Control flow and solvers are cut around, as on a GPU that has failed to capture them."""
+    refused = cuda.REFUSED | cuda.DOUBTFUL
+    for back_end in (cpu, cuda):
+        monkeypatch.setattr(back_end, "REFUSED", refused)
+        monkeypatch.setattr(back_end, "DOUBTFUL", cuda.DOUBTFUL)
     monkeypatch.setattr(partition, "_PLATFORMS_THAT_GAIN", ("gpu", "cpu"))
     # This pass would leave little to cut in programs so small. It has tests of its own.
     monkeypatch.setattr(passes, "flatten", lambda subgraph: subgraph)
@@ -230,7 +234,9 @@ def test_plain_piece_names_the_users_line():
 
     fast = gtrees.jit(fun)
     fast(sample(0, 4))
-    assert f"  plain: `fft` cannot be captured ({line_of(fun, 'fft')})" in str(gtrees.explain(fast))
+    assert f"  plain: `fft` could not be captured ({line_of(fun, 'fft')})" in str(
+        gtrees.explain(fast)
+    )
 
 
 def update(state, x):

@@ -17,8 +17,12 @@ from gtrees._plan import partition
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(cpu, "REFUSED", cuda.REFUSED)
+def host_decides(monkeypatch):
+    """Control flow and solvers are cut around, as on a GPU that has failed to capture them."""
+    refused = cuda.REFUSED | cuda.DOUBTFUL
+    for back_end in (cpu, cuda):
+        monkeypatch.setattr(back_end, "REFUSED", refused)
+        monkeypatch.setattr(back_end, "DOUBTFUL", cuda.DOUBTFUL)
     monkeypatch.setattr(partition, "_PLATFORMS_THAT_GAIN", ("gpu", "cpu"))
 
 
@@ -85,7 +89,7 @@ SELECTED = {
 }
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 @pytest.mark.parametrize("name", SELECTED)
 def test_a_cheap_cond_is_one_launch(name):
     fast, plain = both(SELECTED[name])
@@ -100,7 +104,7 @@ def costly(x):
     return jnp.tanh(jnp.outer(jnp.tile(x, 1024), jnp.tile(x, 1024))).sum(0)[:4]
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 @pytest.mark.parametrize("branch", [forever, hiding(forever), costly])
 def test_a_branch_that_may_not_end_or_costs_much_is_not_computed(branch):
     fast = gtrees.jit(lambda n, x: lax.cond(n > 0, branch, jnp.negative, x))
@@ -108,7 +112,7 @@ def test_a_branch_that_may_not_end_or_costs_much_is_not_computed(branch):
     assert "selects" not in str(gtrees.explain(fast))
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_donated_argument_that_a_rewrite_no_longer_reads_is_deleted():
     def fun(x, y):
         return lax.cond(True, lambda: y + 1, lambda: x + y)
@@ -126,12 +130,12 @@ def count_up(n, x):
     return lax.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[2], c[1] + 1), (0, x, -x))
 
 
-def test_a_carry_may_start_as_a_python_bool(as_on_a_gpu):
+def test_a_carry_may_start_as_a_python_bool(host_decides):
     fast, plain = both(lambda n: lax.fori_loop(0, n, lambda i, is_even: i % 2 == 1, True))
     assert_same([launches(fast, n)[0] for n in range(3)], [plain(n) for n in range(3)])
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_short_loop_makes_several_trips_in_a_launch():
     fast, plain = both(count_up)
     for n, wanted in [(0, 1), (1, 2), (7, 2), (8, 2), (9, 3), (100, 14)]:
@@ -142,13 +146,13 @@ def test_a_short_loop_makes_several_trips_in_a_launch():
     assert f"`while` ({line}) makes up to 8 trips at once" in str(gtrees.explain(fast))
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_loop_stays_ended_though_its_test_would_hold_again():
     fast = gtrees.jit(lambda n: lax.while_loop(lambda i: i != n, lambda i: i + 1, 0))
     assert [int(launches(fast, n)[0]) for n in range(12)] == list(range(12))
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_trips_round_as_they_would_apart():
     """In bfloat16, 256 + 1 is 256. Trips that XLA fused could keep more bits, and get further."""
     fast, plain = both(lambda n, x: lax.fori_loop(0, n, lambda _, x: x + 1, x))
@@ -156,7 +160,7 @@ def test_trips_round_as_they_would_apart():
     assert launches(fast, 40, x)[0].tolist() == plain(40, x).tolist() == [256] * 4
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_batched_loop_runs_from_the_pool():
     fast, plain = both(jax.vmap(count_up))
     for counts in ([0, 0, 0], [3, 0, 11], [20, 1, 2]):
@@ -164,7 +168,7 @@ def test_a_batched_loop_runs_from_the_pool():
         assert_same(launches(fast, *args)[0], plain(*args))
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_trip_that_may_not_end_is_not_made_in_vain():
     """After the last trip, the inner loop would count up from past its limit."""
 
@@ -175,7 +179,7 @@ def test_a_trip_that_may_not_end_is_not_made_in_vain():
     assert float(launches(fast, 0.0)[0]) == 4
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_large_carry_is_updated_in_place():
     def fill(buffer, count):
         return lax.fori_loop(0, count, lambda i, b: b.at[i].add(i + 1), buffer)
@@ -187,7 +191,7 @@ def test_a_large_carry_is_updated_in_place():
     assert buffer.unsafe_buffer_pointer() == address
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_loop_inside_a_linear_solve_runs_from_the_pool():
     matrix = sample(0, 6, 6) @ sample(0, 6, 6).T + 6 * np.eye(6, dtype=np.float32)
     fast, plain = both(lambda a, b: jax.scipy.sparse.linalg.cg(lambda x: (a * x).sum(1), b)[0])
@@ -196,7 +200,7 @@ def test_a_loop_inside_a_linear_solve_runs_from_the_pool():
         assert_same(result, plain(matrix, sample(seed, 6)), 1e-4)
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 def test_a_function_that_turns_x64_on_keeps_its_bits():
     def fun(n):
         with jax.enable_x64(True):
@@ -219,7 +223,7 @@ def check_in_and_after_a_loop(n, x):
 def either_way(request):
     gtrees.config.capture = "auto"
     if request.param != "here":
-        request.getfixturevalue("as_on_a_gpu")
+        request.getfixturevalue("host_decides")
 
 
 @pytest.mark.usefixtures("either_way")
@@ -344,7 +348,7 @@ def test_diffrax_runs_from_the_pool_and_raises_its_own_error():
 # ---- Random programs
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("host_decides")
 @pytest.mark.parametrize("seed", range(8))
 def test_random_control_flow(seed):
     gtrees.config.check = seed % 4 == 0

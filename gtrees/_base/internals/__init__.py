@@ -12,5 +12,6 @@ from .control import *
 from .eager import *
 from .errors import *
 from .jaxprs import *
+from .mlir import *
 from .observing import *
 from .tracing import *

@@ -6,7 +6,6 @@ swallow another thread's work. See ops/cuda/capture.h for the other half.
 
 import contextlib
 import functools
-import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -15,24 +14,26 @@ import jax
 import numpy as np
 
 from ... import _ops
-from ..._base import dlpack, internals
+from ..._base import internals
 from ..._base.stats import Tally
 from ..._base.types import Device
-from .. import equations
+from .. import outline
 from ..launcher import Capture, make_launcher
-from ..subgraph import Input, Output, Subgraph, Uncapturable, nbytes, shape_and_dtype
-from . import frees, hlo, overlap
+from ..subgraph import Input, Subgraph, Uncapturable, nbytes, shape_and_dtype
+from . import frees, hlo, overlap, regions
+from .runs import NO_LEAF, Runs
 
-_SOLVERS = """
-    cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu qr schur svd
-    triangular_solve tridiagonal tridiagonal_solve
-""".split()  # noqa: SIM905
+_HOST_SOLVERS = "cholesky_update eig eigh geqp3 hessenberg schur svd tridiagonal tridiagonal_solve"
 REFUSED = {
+    "ffi_call": "is not known to be safe to capture",
+    **dict.fromkeys(_HOST_SOLVERS.split(), "is a solver that cannot be captured"),
+}
+# If a subgraph with these could not be captured, it is cut around them.
+_SOLVERS = "cholesky geqrf householder_product lu ormqr qr triangular_solve"
+DOUBTFUL = {
     "cond": "picks its branch on the host",
     "while": "decides on the host when to stop",
-    "fft": "cannot be captured",
-    "ffi_call": "is not known to be safe to capture",
-    **dict.fromkeys(_SOLVERS, "is a solver, which cannot be captured"),
+    **dict.fromkeys(["fft", *_SOLVERS.split()], "could not be captured"),
 }
 
 _XLA_OPTIONS = {
@@ -41,8 +42,7 @@ _XLA_OPTIONS = {
     # A kernel must bear the name of a fusion in this program, not in an earlier one.
     "xla_gpu_kernel_cache_file": "",
 }
-_ALIGNMENT = 512
-_NO_LEAF = -1
+_MAX_COMPILES = 3
 # CUDA forbids synchronizing a context while one of its streams captures, as the autotuner does.
 _capture_lock = threading.RLock()
 _private_devices: dict[int, Device] = {}
@@ -58,12 +58,8 @@ def start(device: _ops.Device) -> None:
     result = internals.jax_jit(reveal, out_shardings=internals.sharding_on(device.jax_device))()
     stream = int(np.asarray(result).view(np.uint64)[0])
     # Only an allocator that keeps a pool reuses its memory in the order of the stream.
-    _ops.cuda.start(device, stream, result.unsafe_buffer_pointer() if _xla_pools(device) else 0)
-
-
-def _xla_pools(device: _ops.Device) -> bool:
-    """Whether JAX's allocator keeps freed memory, rather than giving it back to the driver."""
-    return "pool_bytes" in (device.jax_device.memory_stats() or {})
+    pooled = result.unsafe_buffer_pointer() if frees.are_pooled(device.jax_device) else 0
+    _ops.cuda.start(device, stream, pooled)
 
 
 @contextlib.contextmanager
@@ -80,18 +76,14 @@ def between_captures() -> Iterator[None]:
 def _register_handlers() -> None:
     marker = {"initialize": _ops.cuda.begin_handler(), "execute": _ops.cuda.end_handler()}
     jax.ffi.register_ffi_target(hlo.MARKER, marker, platform="CUDA")
+    jax.ffi.register_ffi_target(hlo.MARK, _ops.cuda.mark_handler(), platform="CUDA")
     jax.ffi.register_ffi_target(
         "gtrees_reveal_stream", _ops.cuda.reveal_stream_handler(), platform="CUDA"
     )
 
 
 def check(subgraph: Subgraph) -> tuple[int, int]:
-    """Returns how many inputs and outputs would be in the pool. Raises `Uncapturable`."""
-    looped = [visit for visit in equations.walk(subgraph.live.jaxpr) if visit.repeats > 1]
-    if sum(visit.repeats for visit in looped) > hlo.MAX_KERNELS:
-        longest = max(looped, key=lambda visit: visit.repeats)
-        around = longest.caller.line if longest.caller else None
-        raise Uncapturable("a `scan` is too long to unroll into a graph", around)
+    """Returns how many inputs and outputs would be in the pool."""
     return len(subgraph.inputs), len(subgraph.outputs)
 
 
@@ -115,18 +107,22 @@ def _compile(subgraph: Subgraph, device: _ops.Device, tally: Tally) -> Capture:
         _private_devices[ordinal] = internals.make_private_cuda_device(ordinal)
     private = _private_devices[ordinal]
     compiled, text, parameters = _compile_with_marker(subgraph, private, tally)
-    hlo.check(text)
+    needs = hlo.check(text)
     executable = internals.BareExecutable(compiled, private)
     scratch_size = compiled.memory_analysis().temp_size_in_bytes
     try:
-        captures, outputs = _capture_twice(subgraph, parameters, executable, device, private)
+        runs = Runs(subgraph, executable, needs, device, private)
+        captures, outputs = runs.capture_twice(parameters)
     except jax.errors.JaxRuntimeError as error:
         if not internals.Complaint.OUT_OF_MEMORY.is_in(error):
             _failed_devices.append(_private_devices.pop(ordinal))
         raise
-    graph = _ops.cuda.CapturedGraph(device, captures[0], captures[1], scratch_size)
+    graph = _ops.cuda.CapturedGraph(
+        device, captures[0], captures[1], scratch_size, needs.workspaces
+    )
     sizes = [*(nbytes(each.aval) for each in (*subgraph.inputs, *outputs)), graph.scratch_size]
-    lanes = overlap.rearrange(graph.footprints(), hlo.kernels(text), sizes, len(subgraph.inputs))
+    footprints = graph.footprints()
+    lanes = overlap.rearrange(footprints, hlo.kernels(text), sizes, len(subgraph.inputs))
     if lanes:
         graph.rearrange(*lanes)
     launcher = make_launcher(
@@ -138,9 +134,18 @@ def _compile(subgraph: Subgraph, device: _ops.Device, tally: Tally) -> Capture:
         scratch_size=graph.scratch_size,
         keep_alive=executable,
     )
-    order = "overlapped" if lanes else "in a chain"
-    summary = f"{graph.operation_count} kernels {order}, {graph.scratch_size} bytes of scratch"
-    return Capture(launcher, summary)
+    summary = _summary([each.name for each in footprints], lanes is not None, graph.scratch_size)
+    parts = list(outline.of_control_flow(subgraph.live.jaxpr)) if needs.marks else []
+    return Capture(launcher, summary, parts=parts)
+
+
+def _summary(names: list[str], has_lanes: bool, scratch_size: int) -> str:
+    kernels = sum(name not in overlap.BOUNDARIES for name in names)
+    parts = [f"{kernels} kernels {'overlapped' if has_lanes else 'in a chain'}"]
+    for name, one, many in (("<loop>", "loop", "loops"), ("<branch>", "branch", "branches")):
+        if count := names.count(name):
+            parts.append(f"{count} {one if count == 1 else many} on the GPU")
+    return ", ".join([*parts, f"{scratch_size} bytes of scratch"])
 
 
 def _parameters(subgraph: Subgraph) -> list[Input]:
@@ -149,7 +154,7 @@ def _parameters(subgraph: Subgraph) -> list[Input]:
     So XLA writes all results into dummies, and the driver need not allocate each of them.
     """
     fresh = (each.aval for each in subgraph.outputs if each.replaces is None and nbytes(each.aval))
-    return [*subgraph.inputs, *(Input(_NO_LEAF, aval, donated=True) for aval in fresh)]
+    return [*subgraph.inputs, *(Input(NO_LEAF, aval, donated=True) for aval in fresh)]
 
 
 def _compile_with_marker(
@@ -163,14 +168,30 @@ def _compile_with_marker(
     """
     undonated = [each._replace(donated=False) for each in subgraph.inputs]
     for parameters in (_parameters(subgraph), undonated):
-        compiled = _lower(subgraph, parameters, private).compile(
-            dict(subgraph.target.compiler_options) | _XLA_OPTIONS
-        )
-        tally.add("compiles")
-        text = compiled.as_text()
+        compiled, text = _compile_with_regions(subgraph, parameters, private, tally)
         if compiled.memory_analysis().argument_size_in_bytes >= hlo.parameter_bytes(text):
             return compiled, text, parameters
     raise Uncapturable("XLA gives two of its arguments the same memory")
+
+
+def _compile_with_regions(
+    subgraph: Subgraph, parameters: list[Input], private: Device, tally: Tally
+) -> tuple[Any, str]:
+    """Returns the executable and its text.
+
+    Marks keep XLA from removing a loop whose results turn out to be unused, and which might never
+    end. Then it is compiled again, with that loop left as it was.
+    """
+    spared: set[int] = set()
+    for _ in range(_MAX_COMPILES):
+        lowered = _lower(subgraph, parameters, private)
+        regions.mark(internals.module_of(lowered), spared)
+        compiled = lowered.compile(dict(subgraph.target.compiler_options) | _XLA_OPTIONS)
+        tally.add("compiles")
+        if not (unused := hlo.unused_regions(text := compiled.as_text())):
+            return compiled, text
+        spared |= unused
+    raise Uncapturable("it has many loops whose results are not used")
 
 
 def _lower(subgraph: Subgraph, parameters: list[Input], private: Device) -> Any:
@@ -186,73 +207,3 @@ def _lower(subgraph: Subgraph, parameters: list[Input], private: Device) -> Any:
         subgraph.named(program), donate_argnums=donated, keep_unused=True, out_shardings=sharding
     )
     return jitted.lower(*(shape_and_dtype(each.aval, sharding) for each in parameters))
-
-
-def _capture_twice(
-    subgraph: Subgraph,
-    parameters: list[Input],
-    executable: internals.BareExecutable,
-    device: _ops.Device,
-    private: Device,
-) -> tuple[list[Any], list[Output]]:
-    """Captures on dummies, never on the user's arrays: XLA's copies after the marker really run.
-
-    Every slot has moved by its own amount in the second capture, which tells pointers from
-    numbers.
-    """
-    offsets = [_dummy_offsets(parameters, gap) for gap in (_ALIGNMENT, 2 * _ALIGNMENT)]
-    dummies = _ops.cuda.DummyRange()
-    base = dummies.open(device, offsets[1][-1])
-    try:
-        runs = [
-            _capture(subgraph, executable, device, private, _place(parameters, base, each))
-            for each in offsets
-        ]
-        (first, outputs, _), (second, same_outputs, _) = runs
-        del runs, _
-    finally:
-        dummies.close()
-    if outputs != same_outputs:
-        raise Uncapturable("two captures of it reuse different donated inputs")
-    return [first, second], outputs
-
-
-def _dummy_offsets(parameters: list[Input], gap: int) -> list[int]:
-    """Where each parameter starts, and then where they end."""
-    sizes = (-(-nbytes(each.aval) // _ALIGNMENT) * _ALIGNMENT + gap for each in parameters)
-    return list(itertools.accumulate(sizes, initial=gap))
-
-
-def _place(parameters: list[Input], base: int, offsets: list[int]) -> list[tuple[int, Input]]:
-    return [(base + offset, each) for offset, each in zip(offsets[:-1], parameters, strict=True)]
-
-
-def _capture(
-    subgraph: Subgraph,
-    executable: internals.BareExecutable,
-    device: _ops.Device,
-    private: Device,
-    parameters: list[tuple[int, Input]],
-) -> tuple[Any, list[Output], list[Any]]:
-    views = [
-        internals.from_dlpack(
-            _ops.cuda.dlpack_of_address(address, dlpack.describe(each.aval, private)), private
-        )
-        for address, each in parameters
-    ]
-    capture = _ops.cuda.Capture()
-    with contextlib.nullcontext() if _xla_pools(device) else frees.put_off(private, capture):
-        capture.arm()
-        try:
-            results = jax.block_until_ready(executable(views))
-        finally:
-            capture.disarm()
-    places = [result.unsafe_buffer_pointer() if result.size else 0 for result in results]
-    avals = [each.aval for each in (*subgraph.inputs, *subgraph.outputs)]
-    leaf_at = {address: each.leaf for address, each in parameters if each.leaf != _NO_LEAF}
-    capture.finish(list(zip([*leaf_at, *places], map(nbytes, avals), strict=True)))
-    outputs = [
-        Output(output.aval, leaf_at.get(place))
-        for output, place in zip(subgraph.outputs, places, strict=True)
-    ]
-    return capture, outputs, results

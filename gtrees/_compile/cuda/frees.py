@@ -2,8 +2,9 @@
 
 XLA synchronizes the GPU before it unmaps memory. CUDA refuses that while a stream captures, and XLA
 then unmaps memory that kernels still use. Its `platform` allocator does so for each array that any
-thread drops. XLA puts such frees off during its own captures and cannot be told of ours, so a
-thread keeps one of XLA's own open meanwhile.
+thread drops, and the private client's for each workspace of a solver. XLA puts such frees off
+during its own captures and cannot be told of ours, so a thread keeps one of XLA's own open
+meanwhile.
 """
 
 import contextlib
@@ -22,6 +23,11 @@ _XLA_OPTIONS = {"xla_gpu_enable_command_buffer": "CUSTOM_CALL", "xla_gpu_graph_m
 # XLA may run a program once as it is before it captures it.
 _MAX_RUNS = 3
 _SECONDS_TO_BEGIN = 2
+
+
+def are_pooled(device: Any) -> bool:
+    """Whether JAX's allocator keeps freed memory, rather than giving it back to the driver."""
+    return "pool_bytes" in (device.memory_stats() or {})
 
 
 @contextlib.contextmanager

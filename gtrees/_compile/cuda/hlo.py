@@ -1,5 +1,6 @@
 """Decides from XLA's optimized program whether a CUDA graph can stand in for it."""
 
+import enum
 import math
 import re
 from collections.abc import Mapping
@@ -8,18 +9,28 @@ from typing import NamedTuple
 from ..subgraph import Uncapturable
 
 MARKER = "gtrees_marker"
+MARK = "gtrees_region"
 
-# A graph unrolls each loop, and every kernel takes time to record and device memory to keep.
+
+class Role(enum.IntEnum):
+    """Where a mark stands; see regions.py. The numbers are those of `Mark::Role` in C++."""
+
+    BEFORE_LOOP = 1
+    BEFORE_BRANCH = 2
+    INSIDE = 3
+
+
+# A graph unrolls the loops that XLA makes itself. Every kernel takes time to record, and memory.
 MAX_KERNELS = 100_000
 
 # These queue the same kernels on every run, and keep no state outside their operands. Each is
 # listed by name, as two calls of one family may differ in that.
 _CAPTURABLE_CALLS = frozenset(
     {
+        MARK,
         MARKER,
         "AllocateBuffer",
         "cu_threefry2x32_ffi",
-        "__cub$DeviceRadixSort",
         "__cublas$gemm",
         "__cublas$lt$matmul",
         "__cublas$lt$matmul$f8",
@@ -38,11 +49,29 @@ _CAPTURABLE_CALLS = frozenset(
         "__cudnn$fmhaSoftmaxBackwardF8",
         "__cudnn$fmhaSoftmaxF8",
         "__cudnn$norm",
+    }
+)
+# The same holds for these, but data that changes under them may lead them out of their arrays.
+_CALLS_THAT_TRUST_THEIR_DATA = frozenset(
+    {
+        "__cub$DeviceRadixSort",
         "__gpu$TopK",
         "__gpu$xla.gpu.triton",
         "xla.gpu.ext.cub_scan",
         "xla.gpu.ext.cub_sort_keys",
         "xla.gpu.ext.cub_sort_pairs",
+    }
+)
+# It holds for these too, but they may allocate workspaces while they are captured.
+_SOLVER_CALLS = frozenset(
+    {
+        "__cublas$triangularSolve",
+        "cu_lu_pivots_to_permutation",
+        "cusolver_geqrf_ffi",
+        "cusolver_getrf_ffi",
+        "cusolver_orgqr_ffi",
+        "cusolver_ormqr_ffi",
+        "cusolver_potrf_ffi",
     }
 )
 # XLA counts the runs of these on the host, and passes the count to the kernel as a number.
@@ -55,12 +84,23 @@ _DROPOUT_CALLS = frozenset(
     }
 )
 _HOST_OPERATION = re.compile(
-    r"[\]})] (conditional|while|fft|cholesky|triangular-solve|infeed|outfeed|send|recv)\(.*"
+    r"[\]})] (conditional|while|cholesky|triangular-solve|infeed|outfeed|send|recv)\(.*"
 )
 _CALL = re.compile(r'custom_call_target="([^"]*)"')
+_FFT = re.compile(r"[\]})] fft\(")
+_MARK_ROLE = re.compile(rf'custom_call_target="{MARK}".*?\brole = (\d)')
 
 
-def check(text: str) -> None:
+class Needs(NamedTuple):
+    """What it takes to capture a program."""
+
+    marks: bool
+    workspaces: bool
+    rehearsal: bool
+    """cuFFT makes its plans in the first run, which a capture would not allow."""
+
+
+def check(text: str) -> Needs:
     """Raises `Uncapturable` unless every run queues the same kernels, and not too many.
 
     A conditional captures without an error, frozen on one branch. So this check comes first.
@@ -68,18 +108,26 @@ def check(text: str) -> None:
     for match in _HOST_OPERATION.finditer(text):
         if match[1] != "while" or not _TRIPS.search(match[0]):
             raise Uncapturable(f"XLA compiled it to a `{match[1]}`, which needs the host")
-    for target in _CALL.findall(text):
+    calls, roles = dict.fromkeys(_CALL.findall(text)), _MARK_ROLE.findall(text)
+    if 2 * roles.count(str(Role.INSIDE)) != len(roles) or bool(roles) != (MARK in calls):
+        raise Uncapturable("XLA has unrolled one of its loops")
+    has_fft, has_solver = bool(_FFT.search(text)), not _SOLVER_CALLS.isdisjoint(calls)
+    # A rehearsal runs on meaningless data, and beside replays that may share a solver's memory.
+    if has_fft and (has_solver or not _CALLS_THAT_TRUST_THEIR_DATA.isdisjoint(calls)):
+        raise Uncapturable("an FFT cannot be captured beside a solver, a long sort or Pallas")
+    for target in calls:
         if target in _DROPOUT_CALLS:
             raise Uncapturable(
                 "cuDNN's attention draws its dropout mask from a counter on the host, "
                 "so a graph would repeat one mask"
             )
-        if target not in _CAPTURABLE_CALLS:
+        if target not in _CAPTURABLE_CALLS | _CALLS_THAT_TRUST_THEIR_DATA | _SOLVER_CALLS:
             raise Uncapturable(f"the custom call `{target}` is not known to be safe to capture")
     if (count := count_kernels(text)) > MAX_KERNELS:
         raise Uncapturable(
             f"XLA compiled it to loops of {count:,} operations, too many to unroll into a graph"
         )
+    return Needs(bool(roles), has_fft or has_solver, has_fft)
 
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?: .*\n)*)", re.MULTILINE)
@@ -108,6 +156,21 @@ def _kernels_of(line: str, counts: Mapping[str, int]) -> int:
         return 1
     trips = _TRIPS.search(line)
     return counts[callee[1]] * (int(trips[1] or 0) if trips else 1)
+
+
+_INNER_MARK = re.compile(rf'"{MARK}".*?\bnumber = (\d+).*?\brole = {Role.INSIDE}')
+_LOOP = re.compile(r"^ +%(\S+) = .* while\(.*\bbody=%([^ ,]+)", re.MULTILINE)
+
+
+def unused_regions(text: str) -> set[int]:
+    """Returns the numbers of the regions that XLA has kept only for the sake of their marks."""
+    bodies = {name: body for _, name, body in _COMPUTATION.findall(text)} if MARK in text else {}
+    return {
+        int(mark[1])
+        for body in bodies.values()
+        for name, trip in _LOOP.findall(body)
+        if (mark := _INNER_MARK.search(bodies[trip])) and f"%{name})" not in body
+    }
 
 
 def parameter_bytes(text: str) -> int:

@@ -4,15 +4,21 @@ XLA queues its kernels in one chain. A small kernel leaves most of the GPU idle,
 replaced by a few lanes, with edges between them wherever two operations touch the same memory.
 An operation whose footprint is not known, such as a library's, waits for all before it and holds
 up all after it. If the footprints do not add up to a sound flow of data, the chain stays.
+
+The starts and ends of loops and branches divide a graph into *stretches*, each with its own lanes.
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import costs
 from .hlo import Kernel
+
+BOUNDARIES = {"<loop>": 1, "<branch>": 1, "<end>": -1}
+"""How each changes the depth of what follows."""
 
 _MAX_OPERATIONS = 4096
 _LANES = 4
@@ -56,7 +62,7 @@ class _Access:
     pointer: int
     value: _Value
     writes: bool
-    is_copy: bool  # Only a copy reads part of a value.
+    is_copy: bool  # Only a copy or a fill touches part of a value.
     offset: int = 0
 
 
@@ -71,15 +77,40 @@ def rearrange(
     footprints: Sequence[Any], kernels: Mapping[str, Kernel], sizes: Sequence[int], inputs: int
 ) -> Rearrangement | None:
     """None to keep the chain. `sizes` are those of the inputs, the outputs and the scratch."""
-    if not 2 < len(footprints) <= _MAX_OPERATIONS:
+    boundaries = [index for index, each in enumerate(footprints) if each.name in BOUNDARIES]
+    edges, moved, scratch_size, depth, has_lanes = [], [], sizes[-1], 0, False
+    for before, end in itertools.pairwise([-1, *boundaries, len(footprints)]):
+        start, count = before + 1, end - before - 1
+        operations = [_accesses(footprint, kernels) for footprint in footprints[start:end]]
+        lanes = _lanes(operations, sizes, None if boundaries else inputs, is_in_body=depth > 0)
+        has_lanes |= lanes is not None
+        lanes = lanes or Rearrangement(list(itertools.pairwise(range(count))), [], 0)
+        # What waits for nothing else waits for the boundary, and the next boundary for the rest.
+        firsts = set(range(max(count, 1))) - {later for _, later in lanes.edges}
+        lasts = set(range(count)) - {earlier for earlier, _ in lanes.edges}
+        within = [*((-1, i) for i in sorted(firsts)), *lanes.edges, *((i, count) for i in lasts)]
+        edges += [(start + earlier, start + later) for earlier, later in within]
+        moved += [(start + index, pointer, offset) for index, pointer, offset in lanes.moved]
+        scratch_size = max(scratch_size, lanes.scratch_size)
+        depth += BOUNDARIES[footprints[end].name] if end < len(footprints) else 0
+    edges = [
+        (earlier, later) for earlier, later in edges if earlier >= 0 and later < len(footprints)
+    ]
+    return Rearrangement(edges, moved, scratch_size) if has_lanes else None
+
+
+def _lanes(
+    operations: list[_Operation], sizes: Sequence[int], inputs: int | None, is_in_body: bool
+) -> Rearrangement | None:
+    """Rearranges one stretch. `inputs` is None unless that is the whole graph."""
+    if not 2 < len(operations) <= _MAX_OPERATIONS:
         return None
-    operations = [_accesses(footprint, kernels) for footprint in footprints]
     try:
         temporaries = _follow_values(operations, sizes, inputs)
     except _Unsound:
         return None
     scratch_size = _spread(temporaries, len(sizes) - 1, sizes[-1])
-    edges = _schedule(operations, _dependencies(operations))
+    edges = _schedule(operations, _dependencies(operations), is_in_body)
     if edges is None:
         return None
     moved = [
@@ -94,12 +125,16 @@ def rearrange(
 def _accesses(footprint: Any, kernels: Mapping[str, Kernel]) -> _Operation:
     """Reads come first. Constants are left out, as nothing writes them."""
     pointers, size = footprint.pointers, footprint.nbytes
-    builtin = {"<copy>": Kernel([size], [size]), "<fill>": Kernel([], [size])}
+    builtin = {
+        "<copy>": Kernel([size], [size]),
+        "<fill>": Kernel([], [size]),
+        "gtrees_decide": Kernel([0, 1, 0], []),  # See ops/cuda/decision.h.
+    }
     kernel = builtin.get(footprint.name) or kernels.get(footprint.name)
     if kernel is None or len(sizes := kernel.operand_sizes + kernel.result_sizes) != len(pointers):
         return None
     present = [(index, *pointer) for index, pointer in enumerate(pointers) if pointer]
-    reads, is_copy = len(kernel.operand_sizes), footprint.name == "<copy>"
+    reads, is_copy = len(kernel.operand_sizes), footprint.name in ("<copy>", "<fill>")
     return [
         _Access(n, _Value(slot, start, start + sizes[i]), i >= reads, is_copy)
         for n, (i, slot, start) in enumerate(present)
@@ -107,16 +142,24 @@ def _accesses(footprint: Any, kernels: Mapping[str, Kernel]) -> _Operation:
     ]
 
 
-def _follow_values(operations: list[_Operation], sizes: Sequence[int], inputs: int) -> list[_Value]:
-    """Gives all accesses of a value one object, and returns the values that may lie anywhere."""
+def _follow_values(
+    operations: list[_Operation], sizes: Sequence[int], inputs: int | None
+) -> list[_Value]:
+    """Gives all accesses of a value one object, and returns the values that may lie anywhere.
+
+    If some operations are unknown, those are the values that are made and overwritten between two
+    of them.
+    """
     current: defaultdict[int, list[_Value]] = defaultdict(list)
-    for slot in range(inputs):
+    for slot in range(inputs or 0):
         current[slot].append(_Value(slot, 0, sizes[slot]))
-    born, is_all_known = [], True
+    born: list[_Value] = []
+    made, overwritten = set(), set()
+    is_all_known = follows_known = inputs is not None
     for operation in operations:
         if operation is None:
             current.clear()
-            is_all_known = False
+            is_all_known = follows_known = False
             continue
         read = []
         for access in operation:
@@ -135,11 +178,16 @@ def _follow_values(operations: list[_Operation], sizes: Sequence[int], inputs: i
             else:
                 held[:] = [value for value in held if value not in under] + [place]
                 born.append(place)
+                # An unknown operation may have cleared what the next one accumulates into.
+                if access.writes and follows_known:
+                    made.add(place)
+                overwritten.update(x for x in under if not access.is_copy or place.holds(x))
             access.value.is_unread = access.writes
             if not access.writes:
                 read.append(access.value)
+        follows_known = True
     if not is_all_known:
-        return []
+        return [value for value in born if value in made and value in overwritten]
     results = {value for slot in range(len(sizes) - 1) for value in current[slot]}
     if any(value.end - value.start != sizes[value.slot] for value in results):
         raise _Unsound
@@ -184,7 +232,7 @@ def _dependencies(operations: list[_Operation]) -> list[set[int]]:
 
 
 def _schedule(
-    operations: list[_Operation], dependencies: list[set[int]]
+    operations: list[_Operation], dependencies: list[set[int]], is_in_body: bool
 ) -> list[tuple[int, int]] | None:
     """Puts each operation in the lane where it can start first. None if that gains too little."""
     lanes: list[int] = []
@@ -208,7 +256,8 @@ def _schedule(
         lanes.append(lane)
         ends.append(start + duration)
         tails[lane] = index
-    if max(*ends, costs.LAUNCH_IN_LANES * len(ends)) > costs.LANES_WORTH_IT * chain_time:
+    launch = (costs.LAUNCH_IN_BODY if is_in_body else costs.LAUNCH_IN_LANES) * len(ends)
+    if max(*ends, launch) > costs.LANES_WORTH_IT * chain_time:
         return None
     return _fewest_edges(dependencies)
 

@@ -1,7 +1,7 @@
-"""Takes waits out of control flow, for a device on which each decision is a wait for the host.
+"""Takes decisions out of control flow, for a device on which each costs as much as many kernels.
 
 A cheap `cond` computes all of its branches and selects one. A short `while` makes several trips
-at once, of which those after its last change nothing.
+at once, of which those after its last change nothing. So does a long `scan` with a short body.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def flatten(subgraph: Subgraph) -> Subgraph:
 
 
 class _Flattener(Rebuilder):
-    """Opens every equation that holds a `cond` or a `while`."""
+    """Opens every equation that holds a `cond`, a `while` or a long `scan`."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         super().__init__(subgraph)
@@ -33,7 +33,12 @@ class _Flattener(Rebuilder):
 
     def wants(self, equation: Equation) -> bool:
         visits = equations.walk_from(equations.Visit(equation, 1))
-        return any(x.name == "while" or internals.branches_of_cond(x.equation) for x in visits)
+        return any(map(self._may_change, (visit.equation for visit in visits)))
+
+    def _may_change(self, equation: Equation) -> bool:
+        if scan := internals.parts_of_scan(equation):
+            return _unroll(scan) is not None
+        return equation.primitive.name == "while" or bool(internals.branches_of_cond(equation))
 
     def cond(
         self, equation: Equation, branches: Sequence[Jaxpr], index: Leaf, inputs: list[Leaf]
@@ -55,6 +60,12 @@ class _Flattener(Rebuilder):
         if count == 1 or not (self._is_flat(loop.trip) and self._is_flat(loop.test)):
             return 1
         self.note("while", f"makes up to {count} trips at once")
+        return count
+
+    def unroll(self, scan: internals.Scan) -> int | bool:
+        if (count := _unroll(scan)) is None:
+            return super().unroll(scan)
+        self.note("scan", f"makes {count} trips at once")
         return count
 
     def _is_selected(self, cond: Equation) -> bool:
@@ -81,6 +92,15 @@ class _Flattener(Rebuilder):
         if scan := internals.parts_of_scan(equation):
             return has_only_arrays(equation) and self._is_flat(scan.trip)
         return equation in self.harmless
+
+
+def _unroll(scan: internals.Scan) -> int | None:
+    """Returns None to leave it. The count divides the length, or JAX would copy all the arrays."""
+    length, size = scan.options["length"], sum(x.repeats for x in equations.walk(scan.trip))
+    if scan.options["unroll"] != 1 or costs.is_unrolled(length, size):
+        return None
+    counts = range(2, costs.trips_at_once(_seconds(scan.trip)) + 1)
+    return max((count for count in counts if length % count == 0), default=None)
 
 
 def _seconds(jaxpr: Jaxpr) -> float:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -105,6 +107,10 @@ class Rebuilder:
         """How many of a loop's trips make one trip of the rebuilt loop."""
         return 1
 
+    def unroll(self, scan: internals.Scan) -> int | bool:
+        """The same for a `scan`."""
+        return scan.options["unroll"]
+
     def may_go_on(self, state: list[Leaf], wants_to: Leaf) -> Leaf:
         """Whether a rebuilt loop makes another trip."""
         return wants_to
@@ -112,10 +118,11 @@ class Rebuilder:
     def _while(self, loop: internals.While, operands: list[Leaf]) -> Sequence[Leaf]:
         """The test's answer becomes a carry, so that the test too can change the state."""
         for_test, for_trip, first = _split(operands, loop.of_test, loop.of_trip)
-        count = self.trips_at_once(loop)
+        count, is_tested = self.trips_at_once(loop), internals.prune(loop.test).used[loop.of_test :]
 
         def tested(carries: Sequence[Leaf]) -> tuple[Leaf, Sequence[Leaf]]:
-            carries = _as_carries(carries, loop.trip)
+            pairs = zip(carries, is_tested, strict=True)
+            carries = _as_carries([_rounded(x) if used else x for x, used in pairs], loop.trip)
             return self.call(loop.test, [*for_test, *carries])[0], carries
 
         def trips(goes_on: Leaf, carries: Sequence[Leaf]) -> tuple[Leaf, Sequence[Leaf]]:
@@ -143,15 +150,19 @@ class Rebuilder:
 
     def _scan(self, scan: internals.Scan, operands: list[Leaf]) -> Sequence[Leaf]:
         constants, first, along = _split(operands, scan.constants, scan.carries)
+        options: dict[str, Any] = scan.options | {"unroll": self.unroll(scan)}
 
         def trip(carry: Any, slices: list[Leaf]) -> Any:
             state, results = self._with_state(self.call)(
                 carry[0], scan.trip, [*constants, *carry[1], *slices]
             )
-            return (state, _as_carries(results[: scan.carries], scan.trip)), results[scan.carries :]
+            carries = results[: scan.carries]
+            if options != scan.options:
+                carries = list(map(_rounded, carries))
+            return (state, _as_carries(carries, scan.trip)), results[scan.carries :]
 
         start = self.state, _as_carries(first, scan.trip)
-        (self.state, last), stacked = lax.scan(trip, start, along, **scan.options)
+        (self.state, last), stacked = lax.scan(trip, start, along, **options)
         return [*last, *stacked]
 
     def _with_state(self, function: Callable[..., T]) -> Callable[..., tuple[list[Leaf], T]]:
@@ -172,6 +183,15 @@ def select(index: Leaf, choices: Sequence[Leaf]) -> Leaf:
     if rank := np.ndim(index):
         index = lax.broadcast_in_dim(index, np.shape(choices[0]), range(rank))
     return lax.select_n(index, *choices)
+
+
+def _rounded(value: Leaf) -> Leaf:
+    """Has a carry stored before it is used, as it was between two trips.
+
+    XLA may otherwise compute it anew for each use, and round it differently each time.
+    """
+    is_integer = jnp.issubdtype(jax.typeof(value).dtype, np.integer)
+    return value if is_integer else lax.optimization_barrier(value)
 
 
 def _split(items: list[Leaf], first: int, second: int) -> tuple[list[Leaf], ...]:

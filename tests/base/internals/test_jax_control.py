@@ -83,3 +83,13 @@ def test_a_calls_body_gives_what_the_call_does(name):
 def test_stablehlo_shows_a_loop_that_the_jaxpr_hides():
     hidden = last_equation(lax.igamma, np.float32(1), np.float32(2))
     assert "stablehlo.while" in internals.stablehlo_of(hidden, "cuda")
+
+
+def test_a_change_to_the_lowered_module_is_compiled():
+    lowered = jax.jit(lambda x: x + 3).lower(1)
+    module = internals.module_of(lowered)
+    (main,) = module.body.operations
+    *_, end = main.body.blocks[0].operations
+    with module.context, end.location, internals.ir.InsertionPoint(end):
+        end.operands[0] = internals.stablehlo.negate(end.operands[0])
+    assert lowered.compile()(1) == -4
