@@ -36,7 +36,8 @@ def test_gtrees_takes_over_the_steps_and_the_eager_lines_of_train_digits():
     script = [EXAMPLES / "train_digits.py", "--epochs", "10"]
     run = run_command([sys.executable, "-m", "gtrees", "--report", *script], GTREES_CAPTURE="auto")
     found = re.search(r"ran 440 of 440 calls of jitted functions, and ([\d,]+) eager", run.stderr)
-    assert found and int(found[1].replace(",", "")) > 1000, run.stderr
+    # Each step has four, which are hot after 200 steps.
+    assert found and int(found[1].replace(",", "")) >= 4 * 240, run.stderr
 
 
 def test_fit_predators(run_example, tmp_path):
