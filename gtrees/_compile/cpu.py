@@ -120,11 +120,19 @@ def _ticket(address: int, device: Device, committed: bool = True) -> Leaf:
     return internals.put(np.array([address], np.uint64).view(np.uint32), device, committed)
 
 
+def _is_fine_grained(subgraph: Subgraph) -> bool:
+    """XLA spreads even tiny kernels over its workers, which takes longer than running them.
+
+    But two loops may run side by side, and be long however small their kernels are. This is not
+    decided by a clock, as the number of workers may change how a sum is rounded.
+    """
+    is_tiny = equations.largest_operation(subgraph) * costs.CPU.operation < costs.TO_WORKER
+    return is_tiny and equations.count_open_loops(subgraph) < 2
+
+
 def _inline(program: Callable[..., Any], subgraph: Subgraph) -> tuple[Any, _MakeTicket]:
     parallel, serial = _inline_devices()
-    # XLA spreads even tiny kernels over its workers, which takes longer than running them.
-    is_fine_grained = equations.largest_operation(subgraph) * costs.CPU.operation < costs.TO_WORKER
-    device = serial if is_fine_grained else parallel
+    device = serial if _is_fine_grained(subgraph) else parallel
     ticket = shape_and_dtype(_TICKET, internals.sharding_on(device))
     compiled = (
         internals.jax_jit(program).lower(ticket).compile(dict(subgraph.target.compiler_options))

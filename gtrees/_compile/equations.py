@@ -84,6 +84,11 @@ def calls_back_in_a_loop(subgraph: Subgraph) -> bool:
     return any(is_callback(visit.equation) for loop in loops for visit in walk_from(loop))
 
 
+def count_open_loops(subgraph: Subgraph) -> int:
+    """Counts the loops whose length depends on their data. JAX's gamma sampler is one."""
+    return sum(visit.name in ("random_gamma", "while") for visit in walk(subgraph.live.jaxpr))
+
+
 def puts_data(subgraph: Subgraph) -> bool:
     return any(each.primitive is jax.lax.device_put_p for each in subgraph.live.jaxpr.eqns)
 
