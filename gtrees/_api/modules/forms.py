@@ -1,4 +1,4 @@
-"""Makes copies of a call's arguments from their form, as ops/python/call/objects.h reads it."""
+"""Makes copies of a call's arguments from their form, which ops/python/call/form.h describes."""
 
 import reprlib
 from collections.abc import Iterable, Sequence

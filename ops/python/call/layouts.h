@@ -41,7 +41,7 @@ struct Layout {
     kMapping,   // The one child is a dictionary of the real children.
     kVariable,  // It has one child, and its one static attribute is a dictionary.
     kFiltered,  // In its one child, every leaf that is no array is static.
-    // The rest are for objects that keep their identity. See objects.h.
+    // The rest are for objects that keep their identity. See form.h.
     kObject,   // Its one static attribute is a record of which others in `__dict__` hold data.
     kRecord,   // It has only static attributes.
     kUnknown,  // It cannot be checked.
