@@ -109,6 +109,15 @@ def kernels() -> Measured:
     crossings = [of_one(diamonds, xs[0], 2 * COUNT, in_lanes) for in_lanes in (False, True)]
     yield "LANE_CROSSING", crossings[1] - crossings[0] + waiting / 2
 
+    def looped(body: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        # The length is traced, so that the loop stays one.
+        return lambda pair: jax.lax.fori_loop(0, pair[0], lambda _, x: body(x), pair[1])
+
+    costs.TRIP = 0  # Now no loop makes several trips at once.
+    yield "TRIP", (trip := of_one(looped(jnp.sin), (COUNT, xs[0]), COUNT, in_lanes=False))
+    in_body = of_one(looped(apart), (COUNT, xs), COUNT, in_lanes=True)
+    yield "LAUNCH_IN_BODY", (in_body - trip) / (4 * COUNT)
+
 
 def main() -> None:
     gtrees.config.capture = "always"
