@@ -23,7 +23,14 @@ from .stacking import with_stacking
 Replacement = tuple[Any, str, Any]
 """A module or a class, one of its names, and the new value."""
 
-# These read files or state, take a function, need a named axis or return no array.
+_DISTRIBUTIONS = """
+    bernoulli beta betabinom binom cauchy chi2 dirichlet expon gamma gennorm geom gumbel_l gumbel_r
+    laplace logistic multinomial multivariate_normal nbinom norm pareto poisson t truncnorm uniform
+    vonmises wrapcauchy
+"""
+
+# The routed modules. The functions named here are left out, as they read files or state, take a
+# function, need a named axis or return no array.
 _LEFT_TO_JAX = {
     "jax.numpy": """
         apply_along_axis apply_over_axes array_repr array_str broadcast_shapes can_cast einsum_path
@@ -46,6 +53,15 @@ _LEFT_TO_JAX = {
         with_sharding_constraint
     """,
     "jax.random": "key_data key_dtype key_impl",
+    "jax.ops": "",
+    "jax.scipy.fft": "",
+    "jax.scipy.integrate": "",
+    "jax.scipy.linalg": "funm",
+    "jax.scipy.ndimage": "",
+    "jax.scipy.signal": "",
+    "jax.scipy.special": "",
+    "jax.scipy.stats": "",
+    **{f"jax.scipy.stats.{name}": "" for name in _DISTRIBUTIONS.split()},
 }
 
 # `lax.reduce` and `lax.reduce_window` know these by their identity. For any other function they
@@ -136,7 +152,7 @@ def _converted(tree: Any) -> Any:
 
 
 def _of_jax(module: ModuleType) -> list[Replacement]:
-    replacements: list[Replacement] = [
+    return [
         (module, "jit", jit.jit),
         (module, "device_put", Routed("jax", "device_put", module.device_put)),
         (module, "device_get", transfers.reading_directly(module.device_get)),
@@ -147,15 +163,17 @@ def _of_jax(module: ModuleType) -> list[Replacement]:
         *_given_true_arrays(module, "make_array_from_single_device_arrays"),
         *((internals.TrueArray, name, member) for name, member in methods.MEMBERS.items()),
     ]
-    for owner in _LEFT_TO_JAX:
-        # Two names for one function, as `abs` and `absolute` may be, stay so.
-        routed: dict[int, Routed] = {}
-        for name, function in functions_of(owner).items():
-            if id(function) not in routed:
-                kind = _Split if function is _split else Routed
-                routed[id(function)] = kind(owner, name, function)
-            replacements.append((importlib.import_module(owner), name, routed[id(function)]))
-    return replacements
+
+
+def _of_functions(module: ModuleType) -> list[Replacement]:
+    # Two names for one function, as `abs` and `absolute` may be, stay so.
+    routed: dict[int, Routed] = {}
+    functions = functions_of(module.__name__)
+    for name, function in functions.items():
+        if id(function) not in routed:
+            kind = _Split if function is _split else Routed
+            routed[id(function)] = kind(module.__name__, name, function)
+    return [(module, name, routed[id(function)]) for name, function in functions.items()]
 
 
 def _given_true_arrays(module: ModuleType, *names: str) -> list[Replacement]:
@@ -195,6 +213,7 @@ def _of_optax_ranking(module: ModuleType) -> list[Replacement]:
 
 ROUTES: dict[str, Callable[[ModuleType], list[Replacement]]] = {
     "jax": _of_jax,
+    **dict.fromkeys(_LEFT_TO_JAX, _of_functions),
     "equinox": _of_equinox,
     "flax.nnx": _of_flax,
     "optax.losses._ranking": _of_optax_ranking,

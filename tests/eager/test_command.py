@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import gtrees
 from gtrees import __main__ as command
+from gtrees._base import internals
 
 PROGRAM = """
 import multiprocessing, os, sys
@@ -56,6 +58,28 @@ def test_script_with_workers_and_settings(tmp_path):
     status, output, errors = python(tmp_path, "-m", "gtrees", "code/train.py", "-m", "--help")
     assert status == 3, errors
     assert output == "2.0 float64 gtrees\n['code/train.py', '-m', '--help'] True wrapper\n"
+
+
+WITH_SCIPY = """
+import jax, jax.numpy as jnp
+from jax.scipy.special import logsumexp
+x = jnp.arange(3.0)
+for step in range(250):
+    weights = jax.scipy.stats.norm.logpdf(x, step / 99)
+    total = logsumexp(weights)
+print(type(weights).__module__, type(total).__module__)
+print(weights.tolist(), total.tolist(), jax.grad(logsumexp)(x).tolist())
+"""
+
+
+def test_modules_that_jax_imports_late_are_routed(tmp_path):
+    (tmp_path / "weigh.py").write_text(WITH_SCIPY)
+    _, theirs, _ = python(tmp_path, "weigh.py")
+    status, ours, errors = python(tmp_path, "-m", "gtrees", "weigh.py")
+    assert status == 0, errors
+    is_launched = not internals.fuses_across_barriers(jax.devices()[0])
+    assert (ours.splitlines()[0] == "gtrees gtrees") == is_launched
+    assert ours.splitlines()[1] == theirs.splitlines()[1]
 
 
 TYPED = """import jax, jax.numpy as jnp

@@ -41,6 +41,7 @@ def jaxs(call, *args):
 
 def test_uninstall_gives_every_name_back():
     owners = (jax, jnp, jnp.fft, jnp.linalg, jax.nn, jax.lax, jax.random)
+    owners += (jax.ops, jax.scipy.special, jax.scipy.stats, jax.scipy.stats.norm)
     owners += (gtrees.Array, TrueArray, type(jax.random.key(0)))
     kept, routed = jax.jit(lambda x: x + 1), jnp.sin
     gtrees.uninstall()

@@ -73,8 +73,6 @@ def test_block_prints_what_the_page_shows(page, block, output, tmp_path, monkeyp
     printed = run.stdout.replace(f"{tmp_path}{os.sep}", "")
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     want, got = without_times(output.content), without_times(printed)
-    if sys.version_info < (3, 12):  # There a report can time only an unrouted line's compiles.
-        want = want.replace("TIME, 1 compile,", "1 compile in TIME,")
     assert doctest.OutputChecker().check_output(want, got, flags), printed
 
 
