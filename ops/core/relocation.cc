@@ -198,8 +198,10 @@ class Comparison {
   uint64_t shift(size_t slot) const { return second_.slots[slot].base - first_.slots[slot].base; }
 
   // A true pointer moves by exactly its slot's shift. It may point a little past the slot's end:
-  // cuDNN is given offsets into a workspace that is empty.
+  // cuDNN is given offsets into a workspace that is empty. But a constant may start just there, and
+  // a slot that XLA allocates may not have moved at all.
   std::optional<size_t> slot_of(uint64_t a, uint64_t b, size_t operation) const {
+    if (a == b && constant_index_.find(a)) return {};
     const auto workspace = first_.workspace_at(a, operation);
     const auto slot = workspace ? first_.seen.slots.size() + 1 + *workspace
                                 : first_.slot_index.find(a, kOvershoot);

@@ -65,6 +65,17 @@ TEST(relocation, finds_packed_and_end_pointers) {
   CHECK(relocate([](const Layout& at) { return pack(at.input + kSlotSize + 32); }) == "0:0+4128");
 }
 
+TEST(relocation, a_constant_just_behind_a_scratch_that_has_not_moved_stays_a_constant) {
+  const auto arguments = [](const Layout& at) { return pack(at.scratch, kConstant); };
+  const Address scratch = kConstant - kScratchSize;
+  Observation first = observe({kFirst.input, kFirst.output, scratch}, arguments);
+  Observation second = observe({kSecond.input, kSecond.output, scratch}, arguments);
+  second.allocations[2].id += 1;  // XLA has allocated it anew, at the same address.
+  const Relocations found = find_relocations(first, second, kScratchSize);
+  CHECK_EQ(found.of_operation.at(0).size(), 1);
+  CHECK_EQ(found.of_operation.at(0).at(0).position, 0);
+}
+
 // Three workspaces come from XLA's allocator, and the graph itself allocates two at one address.
 Observation observe_workspaces(const Layout& at) {
   const auto workspace = [&](size_t i) { return at.scratch + (i * kMiB); };
