@@ -8,6 +8,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+from jax._src import dispatch
 
 import gtrees
 
@@ -52,3 +53,10 @@ def restore_config():
     yield
     for name, value in saved.items():
         setattr(gtrees.config, name, value)
+
+
+@pytest.fixture(autouse=True)
+def forget_failed_callbacks():
+    """On a GPU, JAX would raise a callback's error again in a later test's `effects_barrier`."""
+    yield
+    dispatch.runtime_tokens.clear()

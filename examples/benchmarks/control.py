@@ -14,6 +14,7 @@ import functools
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -199,8 +200,12 @@ def prepare(name: str) -> float:
         results[way] = jax.device_get(functions[way](argument))
         first[way] = time.perf_counter() - began
         loops[way] = functools.partial(run, functions[way], argument, case.has_state)
-    for got, wanted in zip(*map(jax.tree.leaves, (results["gtrees"], results["jax"])), strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=2e-2, atol=2e-2)
+    for way, result in results.items():
+        pairs = zip(*map(jax.tree.leaves, (result, results["jax"])), strict=True)
+        if not all(np.allclose(got, wanted, rtol=2e-2, atol=2e-2) for got, wanted in pairs):
+            # XLA's own loops are known to go wrong at times. Their time is still shown.
+            assert way == "best", f"The results of {name} differ from JAX's."
+            print(f"With the best options, {name} gives other results.", file=sys.stderr)
     return first["gtrees"] / first["jax"]
 
 

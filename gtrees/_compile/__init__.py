@@ -7,7 +7,6 @@ from .back_ends import started as started
 from .cache import Cache as Cache
 from .cuda import between_captures as between_captures
 from .program import Program as Program
-from .program import plain_options as plain_options
 from .subgraph import Placement as Placement
 from .subgraph import Subgraph as Subgraph
 from .subgraph import Target as Target

@@ -116,6 +116,8 @@ def check(subgraph: Subgraph, also_refuse: Mapping[str, str]) -> None:
         raise innermost.refuse("has a side effect")
     if not subgraph.outputs:
         raise Uncapturable("it returns no array")
+    if has_wide_values([*subgraph.live.jaxpr.invars, *subgraph.live.jaxpr.outvars]):
+        raise Uncapturable("it takes or returns 64-bit values though x64 is off")
     if any(getattr(x, "committed", False) for x in internals.hoisted_constants(subgraph.jaxpr)):
         raise Uncapturable("it closes over an array that is committed to a device; pass that in")
 

@@ -1,10 +1,9 @@
 """A compiled subgraph. ops/python/plan/program.cc runs it."""
 
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 
@@ -19,10 +18,6 @@ from .outline import Part, Role
 from .subgraph import Subgraph, storage_aval
 
 _MAX_NOTES_SHOWN = 12
-# XLA takes only a whole list of what may go into its own CUDA graphs. WHILE is the addition.
-_LOOPS_IN_GRAPHS = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
-}
 
 
 class Pieces(Protocol):
@@ -115,7 +110,7 @@ class Program(_ops.Program):
             self._jitted[committed] = internals.jax_jit(
                 subgraph.named(functools.partial(subgraph.evaluate)),
                 donate_argnums=subgraph.donated,
-                compiler_options=plain_options(subgraph),
+                compiler_options=dict(target.compiler_options),
                 **options,
             )
         return self._jitted[committed]
@@ -146,16 +141,6 @@ class Program(_ops.Program):
 
 
 _HAS_ITS_HOOKS: type[hooks.ProgramHooks] = Program
-
-
-def plain_options(subgraph: Subgraph) -> dict[str, Any]:
-    """Returns the user's options for XLA, and on a GPU one that keeps loops off the host."""
-    target, visits = subgraph.target, equations.walk(subgraph.live.jaxpr)
-    options = dict(target.compiler_options)
-    is_users_choice = target.reason or "command_buffer" in os.environ.get("XLA_FLAGS", "")
-    if is_users_choice or internals.cuda_ordinal(target.device) is None:
-        return options
-    return _LOOPS_IN_GRAPHS | options if any(x.name == "while" for x in visits) else options
 
 
 def _call_and_wait(function: Callable[..., list[Leaf]], *inputs: Leaf) -> list[Leaf]:

@@ -14,7 +14,7 @@ from .._base import internals
 from .._base.parameters import Parameters
 from .._base.stats import Tally
 from .._base.types import Args, Jaxpr, Jitted, Kwargs, Leaf, PyTree, Traced
-from .._compile import Cache, Subgraph, plain_options
+from .._compile import Cache, Subgraph
 from .._compile.keys import key_of_jaxpr
 from .._plan import Plan, program_for
 from .._plan import draws as tables
@@ -106,12 +106,6 @@ class Whole:
         subgraph = Subgraph(target, jaxpr, trace.donated, keep_unused=trace.keep_unused)
         self._cache.keep(program := program_for(subgraph, self._cache, tally))
         if program.reason is not None:
-            options = plain_options(subgraph)
-            if not counts and options != dict(trace.compiler_options):
-                # JAX refuses such options inside a transformation, so this serves only the plan.
-                keywords: Kwargs = self._options | {"compiler_options": options}
-                tuned = internals.jax_jit(self._fun, **keywords)
-                make_plan = functools.partial(make_plan, fallback=tuned, is_jax_jit=False)
             # Another kind of device might capture what this one cannot.
             is_final = target.device.platform == jax.default_backend()
             return make_plan(

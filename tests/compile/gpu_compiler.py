@@ -72,6 +72,11 @@ def grow(x):
     return lax.while_loop(lambda x: x[0] < 9, jnp.exp, x)
 
 
+def with_an_idle_branch(i, x):
+    """With a single row, XLA finds that the last branch changes nothing."""
+    return lax.switch(i, [lambda x: grow(x[0])[None], lambda x: x, lambda x: x.at[0].set(x[-1])], x)
+
+
 def scatter(x, indices, updates):
     return x.at[indices].set(updates)
 
@@ -87,6 +92,7 @@ PROGRAMS = {
     "long scan": (repeat(5000, jnp.sin), f32(64)),
     "donated update in a branch": (update_in_a_branch, f32(2**20), i32()),
     "unused loop": (lambda x: jnp.where(False, grow(x), x + 1), f32(64)),
+    "idle branch": (with_an_idle_branch, i32(), f32(1, 1)),
     "gradient of a diagonal": (jax.value_and_grad(lambda x: (jnp.diag(x) ** 2).sum()), f32(8, 8)),
     "Cholesky": (jnp.linalg.cholesky, f32(8, 8)),
     "eigh": (jnp.linalg.eigh, f32(8, 8)),
@@ -125,12 +131,12 @@ def compile_program(name, device, folder):
         subgraph = Subgraph(
             Target("f", device, False, options, (), False), trace.jaxpr, trace.donated
         )
-        compiles = Compiles()
+        compiles, refusal = Compiles(), early_refusal(subgraph)
         _, text, parameters = cuda._compile_with_marker(subgraph, device, compiles)
         unmarked = jax.jit(fun, out_shardings=internals.sharding_on(device)).lower(*types)
     return {
         "unmarked": unmarked.compile().as_text() if name in UNMARKED else None,
-        "early_refusal": early_refusal(subgraph),
+        "early_refusal": refusal,
         "text": text,
         "compiles": len(compiles),
         "donated": [each.donated for each in parameters],

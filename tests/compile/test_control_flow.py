@@ -17,7 +17,6 @@ from jax import lax
 from jax.scipy import linalg
 
 import gtrees
-from gtrees._base import internals
 from gtrees._compile import costs
 from gtrees._plan import passes
 
@@ -188,7 +187,7 @@ def test_explain_draws_the_loops_and_branches_of_a_launch():
     assert "2 loops on the GPU" in str(report)
     assert f"`while` ({line_of(halve, 'while_loop')})" in str(report)
     assert f"`cond` ({line_of(nested, 'lax.cond')}), branch 1" in str(report)
-    assert report.to_dot().count('label="again"') == 2
+    assert len(set(re.findall(r'-> (\w+) \[label="again"', report.to_dot()))) == 2
 
 
 @pytest.mark.gpu
@@ -200,16 +199,16 @@ def test_what_fails_to_be_captured_whole_is_cut_around_its_loops(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_loop_that_runs_plain_gets_xlas_own_conditional_nodes(monkeypatch):
+@pytest.mark.parametrize("seed", [0, 4])
+def test_loops_that_run_plain_make_the_right_number_of_trips(seed, monkeypatch):
+    """These two programs go wrong if XLA is allowed conditional nodes of its own."""
     monkeypatch.setattr(costs.Costs, "is_worth_capturing", lambda *_: False)
     gtrees.config.capture = "auto"
-    fast, plain = both(swapping)
-    assert_same([fast(n, sample(n, 4)) for n in (20, 0)], [plain(n, sample(n, 4)) for n in (20, 0)])
+    (fast, plain), rng = both(random_program(seed, [])), random.Random(seed)
+    for _ in range(3):
+        values = [np.int32([rng.randrange(97) for _ in range(3)]) for _ in range(3)]
+        assert_same(fast(values), plain(values))
     assert_plain(fast, "arithmetic outweighs")
-    assert_same(jax.jit(fast)(3, sample(0, 4)), plain(3, sample(0, 4)))
-    plan, _ = fast._prepare((3, sample(0, 4)), {})
-    trace = internals.read_trace(plan.trace_fallback((3, sample(0, 4)), {}))
-    assert "WHILE" in dict(trace.compiler_options)["xla_gpu_enable_command_buffer"]
 
 
 # ---- Solvers

@@ -209,6 +209,7 @@ def test_a_function_that_turns_x64_on_keeps_its_bits():
 
     fast, plain = both(fun)
     assert int(fast(3)) == int(plain(3)) == 3 * 2**10
+    assert "in pieces" not in str(gtrees.explain(fast))
 
 
 # ---- Rare callbacks

@@ -3,6 +3,7 @@
 import enum
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -162,15 +163,15 @@ _INNER_MARK = re.compile(rf'"{MARK}".*?\bnumber = (\d+).*?\brole = {Role.INSIDE}
 _LOOP = re.compile(r"^ +%(\S+) = .* while\(.*\bbody=%([^ ,]+)", re.MULTILINE)
 
 
-def unused_regions(text: str) -> set[int]:
-    """Returns the numbers of the regions that XLA has kept only for the sake of their marks."""
+def unused_regions(text: str) -> Counter[int]:
+    """Counts by their numbers the regions that XLA has kept only for the sake of their marks."""
     bodies = {name: body for _, name, body in _COMPUTATION.findall(text)} if MARK in text else {}
-    return {
+    return Counter(
         int(mark[1])
         for body in bodies.values()
         for name, trip in _LOOP.findall(body)
         if (mark := _INNER_MARK.search(bodies[trip])) and f"%{name})" not in body
-    }
+    )
 
 
 def parameter_bytes(text: str) -> int:

@@ -12,6 +12,7 @@ This works on the StableHLO that JAX gives XLA, as some loops appear only there,
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
@@ -27,6 +28,8 @@ _Operation: TypeAlias = Any
 _Value: TypeAlias = Any
 # Takes a region's carries, adds its operations, and returns the new carries and a loop's flag.
 _Fill = Callable[[Sequence[_Value]], tuple[Sequence[_Value], _Value | None]]
+# The new results of a `while` or a `case`, and how many regions it has become.
+_Rewritten = tuple[Sequence[_Value], int]
 
 # XLA merges counters of its usual types, and would then take the user's to stop after two trips.
 _FIRST_TRIP = np.int16(-20_000)
@@ -35,13 +38,15 @@ _FREE = frozenset(
 )
 
 
-def mark(module: Any, spared: Container[int] = ()) -> None:
+def mark(module: Any, spared: Container[int] = ()) -> Counter[int]:
     """Changes the module in place. Short loops of a known length stay, and so get unrolled.
 
     Each `while` and `case` has a number, which its marks bear. Those that are `spared` stay too.
+    Returns how many regions each number has.
     """
     with module.context:
-        _Marker(module, spared).size_of_function("main")
+        (marker := _Marker(module, spared)).size_of_function("main")
+    return marker.regions
 
 
 class _Marker:
@@ -51,6 +56,7 @@ class _Marker:
         self._functions, self._spared = ir.SymbolTable(module.operation), spared
         self._sizes: dict[str, int] = {}
         self._numbers = itertools.count()
+        self.regions: Counter[int] = Counter()
 
     def size_of_function(self, name: str) -> int:
         if name not in self._sizes:
@@ -73,7 +79,7 @@ class _Marker:
             return trips * size
         if number not in self._spared:
             with operation.location, ir.InsertionPoint(operation):
-                results = (_loop if is_loop else _branches)(operation, number)
+                results, self.regions[number] = (_loop if is_loop else _branches)(operation, number)
             for old, new in zip(operation.results, results, strict=True):
                 old.replace_all_uses_with(new)
             operation.erase()
@@ -95,7 +101,7 @@ def _trip_count(loop: _Operation) -> int | None:
     return None
 
 
-def _loop(loop: _Operation, number: int) -> Sequence[_Value]:
+def _loop(loop: _Operation, number: int) -> _Rewritten:
     test, trip = _blocks(loop)
 
     def tested(carries: Sequence[_Value]) -> tuple[Sequence[_Value], _Value]:
@@ -109,14 +115,14 @@ def _loop(loop: _Operation, number: int) -> Sequence[_Value]:
             argument.replace_all_uses_with(carry)
         return tested(_move_here(trip))
 
-    return _region(Role.BEFORE_LOOP, number, *tested(list(loop.operands)), fill)
+    return _region(Role.BEFORE_LOOP, number, *tested(list(loop.operands)), fill), 1
 
 
-def _branches(case: _Operation, number: int) -> Sequence[_Value]:
+def _branches(case: _Operation, number: int) -> _Rewritten:
     """The results are carried through one region for each branch, of which one runs, once."""
     (index,), blocks = case.operands, _blocks(case)
     if (known := 0 if len(blocks) == 1 else _number(index)) is not None:
-        return _move_here(blocks[known if 0 <= known < len(blocks) else -1])
+        return _move_here(blocks[known if 0 <= known < len(blocks) else -1]), 0
     for block in blocks:
         if all(each.name in _FREE for each in _operations(block)):
             _move_here(block)
@@ -137,7 +143,7 @@ def _branches(case: _Operation, number: int) -> Sequence[_Value]:
     for i in busy:
         flag = _is_taken(index, i, len(blocks))
         values = _region(Role.BEFORE_BRANCH, number, values, flag, _branch(blocks[i], firsts))
-    return values
+    return values, len(busy)
 
 
 def _branch(block: _Block, firsts: Sequence[_Value]) -> _Fill:
