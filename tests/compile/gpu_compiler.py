@@ -72,6 +72,10 @@ def grow(x):
     return lax.while_loop(lambda x: x[0] < 9, jnp.exp, x)
 
 
+def grow_by_sorting(x):
+    return lax.while_loop(lambda x: x[0] < 9, sort_or_negate, x)
+
+
 def with_an_idle_branch(i, x):
     """With a single row, XLA finds that the last branch changes nothing."""
     return lax.switch(i, [lambda x: grow(x[0])[None], lambda x: x, lambda x: x.at[0].set(x[-1])], x)
@@ -92,6 +96,7 @@ PROGRAMS = {
     "long scan": (repeat(5000, jnp.sin), f32(64)),
     "donated update in a branch": (update_in_a_branch, f32(2**20), i32()),
     "unused loop": (lambda x: jnp.where(False, grow(x), x + 1), f32(64)),
+    "unused nested loop": (lambda x: jnp.where(False, grow_by_sorting(x), x + 1), f32(64)),
     "idle branch": (with_an_idle_branch, i32(), f32(1, 1)),
     "gradient of a diagonal": (jax.value_and_grad(lambda x: (jnp.diag(x) ** 2).sum()), f32(8, 8)),
     "Cholesky": (jnp.linalg.cholesky, f32(8, 8)),

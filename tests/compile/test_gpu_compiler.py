@@ -86,9 +86,11 @@ def test_a_branch_updates_a_donated_array_in_place(compiled):
 
 
 def test_only_a_loop_whose_results_are_unused_makes_it_compile_again(compiled):
-    assert " while(" not in compiled["unused loop"]["text"]
-    names = "unused loop", "while", "cond", "idle branch", "gradient of a diagonal"
-    assert [compiled[name]["compiles"] for name in names] == [2, 1, 1, 1, 1]
+    for name in ("unused loop", "unused nested loop"):
+        assert " while(" not in compiled[name]["text"]
+        assert compiled[name]["compiles"] == 2
+    names = "while", "cond", "idle branch", "gradient of a diagonal"
+    assert [compiled[name]["compiles"] for name in names] == [1, 1, 1, 1]
 
 
 def test_a_region_that_xla_has_unrolled_is_refused(compiled):

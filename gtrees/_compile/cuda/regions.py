@@ -11,9 +11,8 @@ This works on the StableHLO that JAX gives XLA, as some loops appear only there,
 `jax.random.gamma`.
 """
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +32,7 @@ _Rewritten = tuple[Sequence[_Value], int]
 
 # XLA merges counters of its usual types, and would then take the user's to stop after two trips.
 _FIRST_TRIP = np.int16(-20_000)
+_CONTROL_FLOW = ("stablehlo.case", "stablehlo.while")
 _FREE = frozenset(
     {"stablehlo.broadcast_in_dim", "stablehlo.constant", "stablehlo.reshape", "stablehlo.return"}
 )
@@ -41,8 +41,8 @@ _FREE = frozenset(
 def mark(module: Any, spared: Container[int] = ()) -> Counter[int]:
     """Changes the module in place. Short loops of a known length stay, and so get unrolled.
 
-    Each `while` and `case` has a number, which its marks bear. Those that are `spared` stay too.
-    Returns how many regions each number has.
+    Each `while` and `case` has a number, which its marks bear. Those that are `spared` stay too,
+    with all that is inside them. Returns how many regions each number has.
     """
     with module.context:
         (marker := _Marker(module, spared)).size_of_function("main")
@@ -55,7 +55,9 @@ class _Marker:
     def __init__(self, module: Any, spared: Container[int]) -> None:
         self._functions, self._spared = ir.SymbolTable(module.operation), spared
         self._sizes: dict[str, int] = {}
-        self._numbers = itertools.count()
+        # The key is a first block, as an operation's hash changes with its operands.
+        numbered = enumerate(_control_flow_in(module.operation))
+        self._numbers = {_blocks(each)[0]: number for number, each in numbered}
         self.regions: Counter[int] = Counter()
 
     def size_of_function(self, name: str) -> int:
@@ -70,20 +72,30 @@ class _Marker:
         name = operation.name
         if name == "func.call":
             return self.size_of_function(operation.attributes["callee"].value)
-        if name not in ("stablehlo.case", "stablehlo.while"):
+        if name not in _CONTROL_FLOW:
             return name not in _FREE
+        # XLA can remove it only if there is no mark inside it either.
+        if (number := self._numbers.pop(_blocks(operation)[0])) in self._spared:
+            return 0
         size = sum(map(self._size_of_block, _blocks(operation)))
-        is_loop, number = name == "stablehlo.while", next(self._numbers)
+        is_loop = name == "stablehlo.while"
         trips = _trip_count(operation) if is_loop else None
         if trips is not None and costs.is_unrolled(trips, size):
             return trips * size
-        if number not in self._spared:
-            with operation.location, ir.InsertionPoint(operation):
-                results, self.regions[number] = (_loop if is_loop else _branches)(operation, number)
-            for old, new in zip(operation.results, results, strict=True):
-                old.replace_all_uses_with(new)
-            operation.erase()
+        with operation.location, ir.InsertionPoint(operation):
+            results, self.regions[number] = (_loop if is_loop else _branches)(operation, number)
+        for old, new in zip(operation.results, results, strict=True):
+            old.replace_all_uses_with(new)
+        operation.erase()
         return size
+
+
+def _control_flow_in(operation: _Operation) -> Iterator[_Operation]:
+    if operation.name in _CONTROL_FLOW:
+        yield operation
+    for block in _blocks(operation):
+        for inner in _operations(block):
+            yield from _control_flow_in(inner)
 
 
 def _trip_count(loop: _Operation) -> int | None:
