@@ -96,9 +96,13 @@ def test_the_figures_in_the_readme_are_those_of_the_benchmarks():
     assert quoted
     for title, _, *figures in quoted:
         found = [row for row in measured if f"({row[0]})" in title]
-        # A script's row has both devices, and a module's step has a row for each.
-        columns = (1, 2, 4, 5) if len(found) == 1 else (3, 4)
-        assert figures == [row[column] for row in found for column in columns]
+        # A script's row has both devices. A module's step and a sampler have a row for each.
+        if len(found) == 1:
+            columns = [(1, 2, 4, 5)]
+        else:
+            columns = [(3, 4), (3, 4)] if found[0][1] == "GPU" else [(2, 3), (1, 2)]
+        pairs = zip(found, columns, strict=True)
+        assert figures == [row[column] for row, wanted in pairs for column in wanted]
 
 
 def test_the_picture_shows_the_present_tables(tmp_path):
