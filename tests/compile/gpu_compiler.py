@@ -76,6 +76,10 @@ def grow_by_sorting(x):
     return lax.while_loop(lambda x: x[0] < 9, sort_or_negate, x)
 
 
+def switch_to_a_loop(i, x):
+    return lax.switch(i, [lambda x: x, jnp.sin, grow], x)
+
+
 def with_an_idle_branch(i, x):
     """With a single row, XLA finds that the last branch changes nothing."""
     return lax.switch(i, [lambda x: grow(x[0])[None], lambda x: x, lambda x: x.at[0].set(x[-1])], x)
@@ -97,6 +101,8 @@ PROGRAMS = {
     "donated update in a branch": (update_in_a_branch, f32(2**20), i32()),
     "unused loop": (lambda x: jnp.where(False, grow(x), x + 1), f32(64)),
     "unused nested loop": (lambda x: jnp.where(False, grow_by_sorting(x), x + 1), f32(64)),
+    "unused switch": (lambda i, x: jnp.where(False, switch_to_a_loop(i, x), x), i32(), f32(64)),
+    "FFT beside a loop": (lambda x: grow(jnp.fft.fft(x).real), f32(64)),
     "idle branch": (with_an_idle_branch, i32(), f32(1, 1)),
     "gradient of a diagonal": (jax.value_and_grad(lambda x: (jnp.diag(x) ** 2).sum()), f32(8, 8)),
     "Cholesky": (jnp.linalg.cholesky, f32(8, 8)),

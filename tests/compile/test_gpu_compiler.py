@@ -86,11 +86,16 @@ def test_a_branch_updates_a_donated_array_in_place(compiled):
 
 
 def test_only_a_loop_whose_results_are_unused_makes_it_compile_again(compiled):
-    for name in ("unused loop", "unused nested loop"):
+    for name in ("unused loop", "unused nested loop", "unused switch"):
         assert " while(" not in compiled[name]["text"]
         assert compiled[name]["compiles"] == 2
     names = "while", "cond", "idle branch", "gradient of a diagonal"
     assert [compiled[name]["compiles"] for name in names] == [1, 1, 1, 1]
+
+
+def test_an_fft_beside_a_loop_is_refused(compiled):
+    with pytest.raises(Uncapturable, match="beside a loop"):
+        hlo.check(compiled["FFT beside a loop"]["text"])
 
 
 def test_a_region_that_xla_has_unrolled_is_refused(compiled):

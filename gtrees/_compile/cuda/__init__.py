@@ -180,17 +180,15 @@ def _compile_with_regions(
     """Returns the executable and its text.
 
     Marks keep XLA from removing a loop whose results turn out to be unused, and which might never
-    end. Then it is compiled again, with that loop left as it was. So is a `case`, unless only some
-    of its branches are unused: a branch that XLA finds to change nothing counts as such.
+    end. Then it is compiled again, with that loop left as it was.
     """
     spared: set[int] = set()
     for _ in range(_MAX_COMPILES):
         lowered = _lower(subgraph, parameters, private)
-        made = regions.mark(internals.module_of(lowered), spared)
+        regions.mark(internals.module_of(lowered), spared)
         compiled = lowered.compile(dict(subgraph.target.compiler_options) | _XLA_OPTIONS)
         tally.add("compiles")
-        counts = hlo.unused_regions(text := compiled.as_text())
-        if not (unused := {number for number, count in counts.items() if count >= made[number]}):
+        if not (unused := hlo.unused_regions(text := compiled.as_text())):
             return compiled, text
         spared |= unused
     raise Uncapturable("it has many loops whose results are not used")

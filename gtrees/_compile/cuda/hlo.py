@@ -3,7 +3,6 @@
 import enum
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -116,6 +115,9 @@ def check(text: str) -> Needs:
     # A rehearsal runs on meaningless data, and beside replays that may share a solver's memory.
     if has_fft and (has_solver or not _CALLS_THAT_TRUST_THEIR_DATA.isdisjoint(calls)):
         raise Uncapturable("an FFT cannot be captured beside a solver, a long sort or Pallas")
+    # One such capture has ended in an illegal address on an H100, and the cause is not known.
+    if has_fft and roles:
+        raise Uncapturable("an FFT is not captured beside a loop or a branch")
     for target in calls:
         if target in _DROPOUT_CALLS:
             raise Uncapturable(
@@ -160,18 +162,24 @@ def _kernels_of(line: str, counts: Mapping[str, int]) -> int:
 
 
 _INNER_MARK = re.compile(rf'"{MARK}".*?\bnumber = (\d+).*?\brole = {Role.INSIDE}')
-_LOOP = re.compile(r"^ +%(\S+) = .* while\(.*\bbody=%([^ ,]+)", re.MULTILINE)
+_LOOP = re.compile(r"^ +%(\S+) = (.*) while\(.*\bbody=%([^ ,]+)", re.MULTILINE)
+_ONLY_COUNTER_AND_LINK = "(s16[], s8[])"
 
 
-def unused_regions(text: str) -> Counter[int]:
-    """Counts by their numbers the regions that XLA has kept only for the sake of their marks."""
+def unused_regions(text: str) -> set[int]:
+    """Returns the numbers of the loops and `case`s that XLA has kept only for their marks' sake.
+
+    A region that carries nothing may be a branch that XLA has found to change nothing. Then its
+    `case` is unused only if the other branches are too.
+    """
     bodies = {name: body for _, name, body in _COMPUTATION.findall(text)} if MARK in text else {}
-    return Counter(
-        int(mark[1])
-        for body in bodies.values()
-        for name, trip in _LOOP.findall(body)
-        if (mark := _INNER_MARK.search(bodies[trip])) and f"%{name})" not in body
-    )
+    used, unused, empty = set(), set(), set()
+    for body in bodies.values():
+        for name, shape, trip in _LOOP.findall(body):
+            if mark := _INNER_MARK.search(bodies[trip]):
+                is_used, is_empty = f"%{name})" in body, shape == _ONLY_COUNTER_AND_LINK
+                (used if is_used else empty if is_empty else unused).add(int(mark[1]))
+    return unused | (empty - used)
 
 
 def parameter_bytes(text: str) -> int:

@@ -11,7 +11,6 @@ This works on the StableHLO that JAX gives XLA, as some loops appear only there,
 `jax.random.gamma`.
 """
 
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -27,8 +26,6 @@ _Operation: TypeAlias = Any
 _Value: TypeAlias = Any
 # Takes a region's carries, adds its operations, and returns the new carries and a loop's flag.
 _Fill = Callable[[Sequence[_Value]], tuple[Sequence[_Value], _Value | None]]
-# The new results of a `while` or a `case`, and how many regions it has become.
-_Rewritten = tuple[Sequence[_Value], int]
 
 # XLA merges counters of its usual types, and would then take the user's to stop after two trips.
 _FIRST_TRIP = np.int16(-20_000)
@@ -38,15 +35,14 @@ _FREE = frozenset(
 )
 
 
-def mark(module: Any, spared: Container[int] = ()) -> Counter[int]:
+def mark(module: Any, spared: Container[int] = ()) -> None:
     """Changes the module in place. Short loops of a known length stay, and so get unrolled.
 
     Each `while` and `case` has a number, which its marks bear. Those that are `spared` stay too,
-    with all that is inside them. Returns how many regions each number has.
+    with all that is inside them.
     """
     with module.context:
-        (marker := _Marker(module, spared)).size_of_function("main")
-    return marker.regions
+        _Marker(module, spared).size_of_function("main")
 
 
 class _Marker:
@@ -58,7 +54,6 @@ class _Marker:
         # The key is a first block, as an operation's hash changes with its operands.
         numbered = enumerate(_control_flow_in(module.operation))
         self._numbers = {_blocks(each)[0]: number for number, each in numbered}
-        self.regions: Counter[int] = Counter()
 
     def size_of_function(self, name: str) -> int:
         if name not in self._sizes:
@@ -83,7 +78,7 @@ class _Marker:
         if trips is not None and costs.is_unrolled(trips, size):
             return trips * size
         with operation.location, ir.InsertionPoint(operation):
-            results, self.regions[number] = (_loop if is_loop else _branches)(operation, number)
+            results = (_loop if is_loop else _branches)(operation, number)
         for old, new in zip(operation.results, results, strict=True):
             old.replace_all_uses_with(new)
         operation.erase()
@@ -113,7 +108,7 @@ def _trip_count(loop: _Operation) -> int | None:
     return None
 
 
-def _loop(loop: _Operation, number: int) -> _Rewritten:
+def _loop(loop: _Operation, number: int) -> Sequence[_Value]:
     test, trip = _blocks(loop)
 
     def tested(carries: Sequence[_Value]) -> tuple[Sequence[_Value], _Value]:
@@ -127,14 +122,14 @@ def _loop(loop: _Operation, number: int) -> _Rewritten:
             argument.replace_all_uses_with(carry)
         return tested(_move_here(trip))
 
-    return _region(Role.BEFORE_LOOP, number, *tested(list(loop.operands)), fill), 1
+    return _region(Role.BEFORE_LOOP, number, *tested(list(loop.operands)), fill)
 
 
-def _branches(case: _Operation, number: int) -> _Rewritten:
+def _branches(case: _Operation, number: int) -> Sequence[_Value]:
     """The results are carried through one region for each branch, of which one runs, once."""
     (index,), blocks = case.operands, _blocks(case)
     if (known := 0 if len(blocks) == 1 else _number(index)) is not None:
-        return _move_here(blocks[known if 0 <= known < len(blocks) else -1]), 0
+        return _move_here(blocks[known if 0 <= known < len(blocks) else -1])
     for block in blocks:
         if all(each.name in _FREE for each in _operations(block)):
             _move_here(block)
@@ -155,7 +150,7 @@ def _branches(case: _Operation, number: int) -> _Rewritten:
     for i in busy:
         flag = _is_taken(index, i, len(blocks))
         values = _region(Role.BEFORE_BRANCH, number, values, flag, _branch(blocks[i], firsts))
-    return values, len(busy)
+    return values
 
 
 def _branch(block: _Block, firsts: Sequence[_Value]) -> _Fill:
