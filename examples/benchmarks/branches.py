@@ -98,7 +98,7 @@ def kepler(rng: np.random.Generator) -> Solver:
 
 
 def system(rng: np.random.Generator) -> Solver:
-    """Solves 8 cubic equations with `jnp.linalg.solve`, which runs plain on a GPU."""
+    """Solves 8 cubic equations with `jnp.linalg.solve`."""
 
     def residual(x: Any, b: Any, a: Any) -> Any:
         return (a * x).sum(1) + x**3 - b

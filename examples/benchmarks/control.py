@@ -200,12 +200,13 @@ def prepare(name: str) -> float:
         results[way] = jax.device_get(functions[way](argument))
         first[way] = time.perf_counter() - began
         loops[way] = functools.partial(run, functions[way], argument, case.has_state)
-    for way, result in results.items():
-        pairs = zip(*map(jax.tree.leaves, (result, results["jax"])), strict=True)
-        if not all(np.allclose(got, wanted, rtol=2e-2, atol=2e-2) for got, wanted in pairs):
-            # XLA's own loops are known to go wrong at times. Their time is still shown.
-            assert way == "best", f"The results of {name} differ from JAX's."
-            print(f"With the best options, {name} gives other results.", file=sys.stderr)
+    leaves = {way: jax.tree.leaves(result) for way, result in results.items()}
+    agree = functools.partial(np.testing.assert_allclose, rtol=2e-2, atol=2e-2)
+    jax.tree.map(agree, leaves["gtrees"], leaves["jax"])
+    try:
+        jax.tree.map(agree, leaves.get("best", leaves["jax"]), leaves["jax"])
+    except AssertionError:  # XLA's own loops go wrong at times. Their time is still shown.
+        print(f"With the best options, {name} gives other results.", file=sys.stderr)
     return first["gtrees"] / first["jax"]
 
 
