@@ -11,6 +11,7 @@ import pytest
 from jax._src import dispatch
 
 import gtrees
+from gtrees._compile import store
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Left to itself the CPU back end runs large arrays plain, and the pool would go untested.
@@ -53,6 +54,12 @@ def restore_config():
     yield
     for name, value in saved.items():
         setattr(gtrees.config, name, value)
+
+
+@pytest.fixture(autouse=True)
+def empty_store():
+    """Keeps a test's counts from depending on the equal functions that earlier tests have left."""
+    store.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._base.stats import Tally
 from .._base.types import Args, Kwargs, Leaf, PyTree
-from .._compile import Cache
+from .._compile import Shelf
 
 Run = Callable[[Args, Kwargs], PyTree]
 
@@ -37,8 +37,8 @@ class Adapter:
     def title(self, fun: Callable[..., Any]) -> str:
         return f"gtrees.jit of {fun!r}"
 
-    def cache_for(self, fun: Callable[..., Any]) -> Cache:
-        return Cache.shared_by(fun)
+    def shelf_for(self, fun: Callable[..., Any]) -> Shelf:
+        return Shelf.of(fun)
 
     def for_tracer(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         """Returns what the branch tracer runs in the function's place."""

@@ -74,10 +74,8 @@ class Function(_ops.Function):
         return self._stage("eval_shape", args, kwargs, may_draw=True)
 
     def clear_cache(self) -> None:
-        """Makes the next call trace and compile again."""
-        self._planner.adapter.forget(self._planner, is_for_good=True)
-        self._planner.cache.clear()
-        self._planner.whole.clear_cache()
+        """Makes the next call trace and compile again, in every wrapper of the same function."""
+        self._planner.whole.plain.clear_cache()  # JAX then calls `reset.forget_function`.
 
     def stats(self) -> Stats:
         """This function's counters. See `gtrees.stats`."""

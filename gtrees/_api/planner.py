@@ -39,8 +39,8 @@ class Planner(_ops.Planner):
         counters: _ops.Counters | None = None,
     ) -> None:
         self.fun, self.options, self.pool, self.adapter = fun, options, pool, adapter
-        self.counters, self.cache = counters or _ops.Counters(), adapter.cache_for(fun)
-        self.whole = _trace.Whole(fun, options, self.cache)
+        self.counters, self.shelf = counters or _ops.Counters(), adapter.shelf_for(fun)
+        self.whole = _trace.Whole(fun, options, self.shelf)
         self.name, self.parameters = self.whole.name, self.whole.parameters
         self.history, self.shape_warning = History(self.parameters), ShapeWarning(self.name)
         self.functions: weakref.WeakSet[_ops.Function] = weakref.WeakSet()
@@ -59,7 +59,7 @@ class Planner(_ops.Planner):
     @functools.cached_property
     def branching(self) -> _trace.Branching:
         fun = self.adapter.for_tracer(self.fun)
-        return _trace.Branching(self.name, fun, self.whole, self.options, self.cache)
+        return _trace.Branching(self.name, fun, self.whole, self.options, self.shelf)
 
     @functools.cached_property
     def span_name(self) -> str:
@@ -163,7 +163,7 @@ class Planner(_ops.Planner):
                 if self.adapter.direct:
                     # Its plans are dropped whenever a variable changes, but its programs must stay.
                     for family in plan.tree.families:
-                        self.cache.keep(family)
+                        self.shelf.keep(family)
                 self._make_room(function)
 
     # ---- Eviction
@@ -181,9 +181,9 @@ class Planner(_ops.Planner):
             self._evict(
                 function, f"it was the least recently used of {config.max_signatures}, the limit"
             )
-        while not self.cache.trim(self.name):
+        while not self.shelf.trim(self.name):
             # Other wrappers and bindings of the same Python function hold its executables too.
-            sharers = [each for each in list(reset.planners) if each.cache is self.cache]
+            sharers = [each for each in list(reset.planners) if each.shelf is self.shelf]
             holders = [f for each in sharers for f in list(each.functions)]
             holders = [f for f in holders if f._signature_count > (f is function)]
             if not holders:
@@ -195,7 +195,7 @@ class Planner(_ops.Planner):
         for plan in function._evict():
             began, count = time.perf_counter(), 0
             if (program := plan.program) is not None:
-                self.cache.keep(program)
+                self.shelf.keep(program)
                 program.plans.discard(plan)
                 if program.capture and not program.plans:
                     count = program.capture.launcher.drop_recordings()

@@ -10,12 +10,12 @@ import jax
 from .. import _ops
 from .._base import hooks, internals, libraries, log
 from .._base.config import config, on_change
-from .._compile import Cache
+from .._compile import store
 from ..memory import _errors
 from .report import unrouted
 
 planners: weakref.WeakSet[Any] = weakref.WeakSet()
-caches: list[Callable[[], None]] = [Cache.clear_all]
+caches: list[Callable[[], None]] = [store.clear]
 """Each empties a cache that holds executables."""
 
 
@@ -44,6 +44,16 @@ def _drop_executables() -> None:
         planner.adapter.forget(planner, is_for_good=False)
     for clear in caches:
         clear()
+
+
+def forget_function(fun: Callable[..., Any]) -> None:
+    """Hears that JAX has dropped its traces of `fun`, which all wrappers of it have shared."""
+    shelf = store.Shelf.of(fun)
+    for planner in list(planners):
+        if planner.fun is fun or planner.shelf is shelf:
+            planner.adapter.forget(planner, is_for_good=True)
+            planner.shelf.clear()
+            planner.whole.forget_draws()
 
 
 class _JaxCache:
@@ -82,6 +92,7 @@ _ops.set_hooks(
     )
 )
 internals.on_clear_caches(_JaxCache)
+internals.on_clear_cache(forget_function)
 internals.on_profiling(_annotate_calls)
 jax.monitoring.register_event_duration_secs_listener(unrouted.hear_duration)
 on_change(_apply_config)

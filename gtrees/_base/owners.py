@@ -1,4 +1,4 @@
-"""Tells whose code a file holds, and finds the user's line behind an equation."""
+"""Gives the one answer to whose code a file holds, and finds the user's line behind an equation."""
 
 import enum
 import functools
@@ -8,6 +8,7 @@ import sys
 import sysconfig
 
 import jax
+import numpy as np
 
 from . import internals
 from .types import Origin
@@ -18,6 +19,7 @@ class Owner(enum.Enum):
 
     USER = enum.auto()
     LIBRARY = enum.auto()
+    NUMPY = enum.auto()
     JAX = enum.auto()
     GTREES = enum.auto()
     PYTHON = enum.auto()
@@ -38,9 +40,9 @@ def owner_of_file(file: str) -> Owner:
     return Owner.USER
 
 
-def is_installed(file: str) -> bool:
-    """Whether the file is part of Python or of a library."""
-    return owner_of_file(file) is not Owner.USER
+def is_go_between(file: str) -> bool:
+    """Returns whether the file's code only acts for its callers, as JAX's and NumPy's does."""
+    return owner_of_file(file) in (Owner.NUMPY, Owner.JAX, Owner.GTREES)
 
 
 def line_of(origin: Origin) -> str | None:
@@ -67,6 +69,7 @@ def _folders() -> list[tuple[str, Owner]]:
         (internals.GTREES_FOLDER, Owner.GTREES),
         (jaxs, Owner.JAX),
         (f"{jaxs}lib", Owner.JAX),
+        (os.path.dirname(np.__file__), Owner.NUMPY),
         *((each, Owner.LIBRARY) for each in packages),
         (sysconfig.get_path("stdlib"), Owner.PYTHON),
     ]

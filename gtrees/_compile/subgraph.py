@@ -112,8 +112,11 @@ class Subgraph:
         return new
 
     def key(self) -> Hashable:
-        """Returns what is equal for subgraphs that one program can serve."""
-        target = self.target._replace(name="", committed=False)
+        """Returns what is equal for subgraphs that one program can serve.
+
+        That includes the name, which an executable shows in profiles and logs.
+        """
+        target = self.target._replace(committed=False)
         options = self.donated, self.keep_unused, self.placement, self.refs
         return key_of_jaxpr(self.jaxpr), target, options
 

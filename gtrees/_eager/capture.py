@@ -23,7 +23,7 @@ from .._base import internals
 from .._base.array import ARRAY_TYPES, Array, to_jax
 from .._base.config import config
 from .._base.types import Args, Kwargs, Leaf, PyTree
-from .._compile import Cache
+from .._compile import Shelf
 from . import operands
 from .recorder import Recorder
 
@@ -65,11 +65,11 @@ _OTHER_BITS = Cause("Under jit, its results were not exactly JAX's.", causes.INT
 
 # Python has one list of warning filters for all threads.
 _lock = threading.RLock()
-_cache = Cache()
+_shelf = Shelf()
 
 
 class Eager(Adapter):
-    """The adapter of an operation. All share one cache, so equal work is compiled once."""
+    """The adapter of an operation. All share one shelf, and so one limit of executables."""
 
     acts_as_jax = True
     is_operation = True
@@ -77,8 +77,8 @@ class Eager(Adapter):
     def title(self, fun: Callable[..., Any]) -> str:
         return f"gtrees' eager {fun.__name__}"
 
-    def cache_for(self, fun: Callable[..., Any]) -> Cache:
-        return _cache
+    def shelf_for(self, fun: Callable[..., Any]) -> Shelf:
+        return _shelf
 
 
 class Definition(NamedTuple):

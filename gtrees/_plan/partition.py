@@ -7,6 +7,7 @@ pieces become steps (steps.py).
 """
 
 import contextlib
+import functools
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from .. import _compile
 from .._base import internals
 from .._base.config import config
 from .._base.stats import Tally
-from .._compile import Cache, Program, Subgraph, Target, Uncapturable, costs, equations
+from .._compile import Program, Shelf, Subgraph, Target, Uncapturable, costs, equations, store
 from .._compile.subgraph import nbytes
 from . import by_capture, by_device, passes
 from .attempt import Attempt, Repeat
@@ -29,23 +30,19 @@ from .steps import Steps
 _PLATFORMS_THAT_GAIN = ("gpu",)
 
 
-def program_for(subgraph: Subgraph, cache: Cache, tally: Tally, may_cut: bool = True) -> Program:
-    """Returns a program that is captured, in pieces or plain, compiling it unless it is cached."""
-
-    def make() -> Program:
-        program = _make(subgraph, cache, tally.on(subgraph.target.device), may_cut)
-        if program.reason is None and subgraph.donated:
-            subgraph.warn_of_unusable_donations()
-        if program.pieces is None:
-            cache.executables.add(program)
-        return program
-
-    return cache.get((subgraph.key(), may_cut), make)
+def program_for(subgraph: Subgraph, shelf: Shelf, tally: Tally, may_cut: bool = True) -> Program:
+    """Returns a program that is captured, in pieces or plain, compiling it unless it is stored."""
+    make = functools.partial(_make, subgraph, shelf, tally.on(subgraph.target.device), may_cut)
+    is_new_here = shelf.note_use(program := store.get((subgraph.key(), may_cut), make))
+    if is_new_here and program.reason is None and subgraph.donated:
+        subgraph.warn_of_unusable_donations()
+    shelf.executables.update(program.executables())
+    return program
 
 
-def _make(subgraph: Subgraph, cache: Cache, tally: Tally, may_cut: bool) -> Program:
+def _make(subgraph: Subgraph, shelf: Shelf, tally: Tally, may_cut: bool) -> Program:
     def piece_program(piece: Subgraph, kind: Kind) -> Program:
-        program = program_for(piece, cache, tally, may_cut=kind is Kind.ON_DEVICE)
+        program = program_for(piece, shelf, tally, may_cut=kind is Kind.ON_DEVICE)
         if kind is Kind.CAPTURED and program.reason is not None:
             raise Uncapturable(program.reason)
         if kind is Kind.PLAIN:
@@ -58,7 +55,7 @@ def _make(subgraph: Subgraph, cache: Cache, tally: Tally, may_cut: bool) -> Prog
     if (reason := subgraph.target.reason) is None:
         try:
             may_rewrite = may_cut and not subgraph.refs and not _is_placed_by_constant(subgraph)
-            if may_rewrite and (program := _attempt(subgraph, cache, tally)):
+            if may_rewrite and (program := _attempt(subgraph, shelf, tally)):
                 return program
             if may_rewrite and "cond" in _compile.doubtful_on(subgraph.target.device):
                 flat = passes.flatten(subgraph)
@@ -89,7 +86,7 @@ def _capture_or_cut(
         raise
 
 
-def _attempt(subgraph: Subgraph, cache: Cache, tally: Tally) -> Program | None:
+def _attempt(subgraph: Subgraph, shelf: Shelf, tally: Tally) -> Program | None:
     """Returns a program that leaves out rare callbacks, if it has any and that is the best way."""
     target, began = subgraph.target, time.perf_counter()
     if config.strict or not equations.calls_back(subgraph):
@@ -104,9 +101,9 @@ def _attempt(subgraph: Subgraph, cache: Cache, tally: Tally) -> Program | None:
         return None
     if (rest := passes.without_rare_callbacks(subgraph)) is None:
         return None
-    if (first := program_for(rest, cache, tally)).reason is not None:
+    if (first := program_for(rest, shelf, tally)).reason is not None:
         return None
-    cache.executables.add(repeat := Repeat(subgraph, f"it {equations.CALLS_BACK}"))
+    repeat = Repeat(subgraph, f"it {equations.CALLS_BACK}")
     summary = "without the branches that call back into Python"
     program = Program(subgraph, summary, pieces=Attempt(subgraph, first, repeat))
     repeat.whole = weakref.ref(program)

@@ -21,7 +21,7 @@ from .._base import internals
 from .._base.array import ARRAY_TYPES, HOST_TYPES
 from .._base.stats import Tally
 from .._base.types import Args, Device, Jaxpr, Jitted, Kwargs, Leaf, PyTree, Traced
-from .._compile import Cache
+from .._compile import Shelf
 from .._plan import Plan, places
 from .._plan.plan import refusal_of, target_for
 from . import draws, errors, garbage
@@ -41,9 +41,9 @@ class Branching:
     """The branch trees of one function, and the ways to call it without one."""
 
     def __init__(
-        self, name: str, fun: Callable[..., Any], whole: Whole, options: Kwargs, cache: Cache
+        self, name: str, fun: Callable[..., Any], whole: Whole, options: Kwargs, shelf: Shelf
     ) -> None:
-        self._name, self._fun, self._options, self._cache = name, fun, options, cache
+        self._name, self._fun, self._options, self._shelf = name, fun, options, shelf
         self._parameters = whole.parameters
         self._granted: set[Request] = set()
         self._inlined: dict[Hashable, None] = {}
@@ -113,7 +113,7 @@ class Branching:
         kwargs: Kwargs,
     ) -> PyTree:
         """Finishes a call whose walk has met a new outcome. Without a walk it only compiles."""
-        growth = Growth(plan, walk, label, self._cache, self.limits, tally)
+        growth = Growth(plan, walk, label, self._shelf, self.limits, tally)
         is_past_limit = growth.meets_limit()
         if is_past_limit and not growth.has_effects():
             return walk and plan.fallback(*args, **kwargs)

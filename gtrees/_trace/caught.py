@@ -13,7 +13,7 @@ import jax
 
 from .._base import internals
 from .._base.config import config
-from .._base.owners import is_installed
+from .._base.owners import Owner, owner_of_file
 from .._base.types import Jaxpr
 
 _MAX_TRACES = 4096
@@ -38,7 +38,7 @@ def _note_read(trace: object, traced_function: str) -> None:
         return
     # A library that catches the error knows that it is being traced.
     reader = frame.f_code.co_filename
-    if not is_installed(reader) or f" at {reader}:" in traced_function:
+    if owner_of_file(reader) is Owner.USER or f" at {reader}:" in traced_function:
         _traces_with_reads[id(trace)] = trace
         if len(_traces_with_reads) > _MAX_TRACES:
             _traces_with_reads.popitem(last=False)

@@ -9,7 +9,8 @@ import jax
 from .._base import internals
 from .._base.config import config
 from .._base.internals import Complaint
-from .requests import Line, is_users
+from .._base.owners import is_go_between
+from .requests import Line
 
 E = TypeVar("E", bound=BaseException)
 
@@ -33,7 +34,7 @@ def needs_values(error: BaseException) -> bool:
 
 
 def calls_for_branches(error: BaseException) -> bool:
-    """Takes the error of a `jax.jit`. If true, the error is of no more use."""
+    """Returns whether the branch tracer can avoid this error of a `jax.jit`."""
     if found := config.branches and needs_values(error):
         internals.release_failed_traces(error)
     return found or (type(error) is ValueError and Complaint.SEVERAL_DEVICES.is_in(error))
@@ -92,7 +93,7 @@ def explain_leak(error: BaseException, name: str) -> None:
 
 
 def add_remedy(error: BaseException, name: str) -> None:
-    """If gtrees can never read the value that the error is about."""
+    """Adds a remedy to the error if it is about a value that gtrees can never read."""
     if isinstance(error, _OF_TRACERS) and (remedy := _remedy(error)):
         _prefix(error, name, f"reads a value {remedy}")
 
@@ -100,7 +101,8 @@ def add_remedy(error: BaseException, name: str) -> None:
 def _prefix(error: BaseException, name: str, text: str) -> None:
     """Puts the user's line and the text before JAX's message."""
     frames = traceback.walk_tb(error.__traceback__)
-    lines = [f"{f.f_code.co_filename}:{n}" for f, n in frames if is_users(f.f_code.co_filename)]
+    places = ((frame.f_code.co_filename, number) for frame, number in frames)
+    lines = [f"{file}:{number}" for file, number in places if not is_go_between(file)]
     if not is_explained(error):
         explained(error)
         error.args = (f"gtrees.jit({name}): {lines[-1] if lines else 'it'} {text}\n\n{error}",)

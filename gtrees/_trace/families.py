@@ -1,5 +1,6 @@
 """Finds the program for a stretch without making a jaxpr of it, if an equal one has been seen."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from .. import _ops
 from .._base import internals
 from .._base.stats import Tally
 from .._base.types import Aval, Leaf
-from .._compile import Cache, Placement, Subgraph, Target
+from .._compile import Placement, Shelf, Subgraph, Target, store
 from .._plan import draws, places, program_for
 from .._plan.operations import Value, stage, with_weak_type
 from .stretch import Role, Stretch, apply_with_numbers
@@ -32,7 +33,7 @@ class Variant:
     """
 
     def __init__(
-        self, target: Target, job: Job, opened: frozenset[int], cache: Cache, tally: Tally
+        self, target: Target, job: Job, opened: frozenset[int], shelf: Shelf, tally: Tally
     ) -> None:
         stretch = job.stretch
         self.opened, self._vectors = opened, _group_by_dtype(stretch.numbers, opened)
@@ -55,7 +56,7 @@ class Variant:
             jaxpr = draws.take_keys(target.name, jaxpr, self._advances)
         donated = () if placement else job.donated
         subgraph = Subgraph(target, jaxpr, donated, placement=placement, refs=refs)
-        self.program = program_for(subgraph, cache, tally)
+        self.program = program_for(subgraph, shelf, tally)
         # Any device can read numbers from the host.
         put = (lambda x: x) if placement else (lambda x: internals.put(x, target.device, False))
         self._resident = list(map(put, self._first))
@@ -78,11 +79,14 @@ class Family:
     def __init__(self, stretch: Stretch) -> None:
         self._first = [number.tobytes() for number in stretch.numbers]
         self._variants: list[Variant] = []
+        self.lock = threading.RLock()
+        """A thread holds this from `find` to `add`."""
 
     @staticmethod
-    def of(target: Target, job: Job, cache: Cache) -> "Family":
+    def of(target: Target, job: Job, shelf: Shelf) -> "Family":
         key = target, job.stretch.key(), job.outputs, job.donated
-        return cache.get(key, lambda: Family(job.stretch))
+        shelf.note_use(family := store.get(key, lambda: Family(job.stretch)))
+        return family
 
     def find(self, stretch: Stretch) -> Variant | None:
         changed = self._changed(stretch)

@@ -13,7 +13,7 @@ from .._base import dlpack, internals
 from .._base.config import config
 from .._base.stats import Tally
 from .._base.types import Leaf
-from .._compile import Cache
+from .._compile import Shelf
 from .._compile.keys import digest
 from .._compile.subgraph import nbytes, untyped
 from .._plan import Plan
@@ -46,7 +46,7 @@ class Growth:
         plan: Plan,
         walk: _ops.Walk | None,
         label: int,
-        cache: Cache,
+        shelf: Shelf,
         limits: Limits,
         tally: Tally,
     ) -> None:
@@ -54,7 +54,7 @@ class Growth:
         self.walk, self.tally = walk, tally
         self.path = self.tree.path_to(label, walk.outcome if walk else b"")
         """The nodes that have run, and must not run again."""
-        self._plan, self._cache, self._limits = plan, cache, limits
+        self._plan, self._shelf, self._limits = plan, shelf, limits
         self._room = limits.room()
         self._is_attached = True
         self._lines: set[Line | None] = set()
@@ -181,9 +181,9 @@ class Growth:
         return node
 
     def _variant(self, job: Job, site: Site, line: Line | None) -> Variant | None:
-        tree, cache = self.tree, self._cache
-        with cache.lock:
-            family = Family.of(tree.target, job, cache)
+        tree, shelf = self.tree, self._shelf
+        family = Family.of(tree.target, job, shelf)
+        with family.lock:
             if (variant := family.find(job.stretch)) is None:
                 compiled_here = tree.variants_at[site()]
                 if len(compiled_here) >= config.max_loop_executables:
@@ -193,13 +193,15 @@ class Growth:
                 variant = family.add(
                     job.stretch,
                     self._is_in_loop,
-                    lambda opened: Variant(tree.target, job, opened, cache, self.tally),
+                    lambda opened: Variant(tree.target, job, opened, shelf, self.tally),
                 )
                 compiled_here.add(variant)
         tree.families.add(family)
         for program in (executables := variant.program.executables()):
             self._limits.check_strict(program.reason)
         tree.executables |= executables
+        shelf.note_use(variant.program)
+        shelf.executables.update(executables)
         return variant
 
     def _on_device(self, value: TracedValue) -> Leaf:

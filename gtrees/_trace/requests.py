@@ -11,8 +11,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from .._base import internals
-
-_LIBRARIES = (internals.JAX_FOLDER, internals.NUMPY_FOLDER, internals.GTREES_FOLDER)
+from .._base.owners import Owner, is_go_between, owner_of_file
 
 
 class Part(enum.Enum):
@@ -51,10 +50,6 @@ class Request(NamedTuple):
     is_probe: bool  # It only asks whether the value is known.
 
 
-def is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES)
-
-
 def _line(frame: FrameType) -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno, _columns(frame.f_code, frame.f_lasti))
 
@@ -66,7 +61,7 @@ def _columns(code: CodeType, offset: int) -> tuple[int | None, ...]:
 
 
 def users_frame(frame: FrameType) -> FrameType:
-    while not is_users(frame.f_code.co_filename) and frame.f_back:
+    while is_go_between(frame.f_code.co_filename) and frame.f_back:
         frame = frame.f_back
     return frame
 
@@ -79,7 +74,7 @@ def users_stack(frame: FrameType | None, outermost: FrameType | None) -> frozens
     """A set, so that recursion counts as a loop."""
     lines = set()
     while frame is not None and frame is not outermost:
-        if is_users(frame.f_code.co_filename):
+        if not is_go_between(frame.f_code.co_filename):
             lines.add(_line(frame))
         frame = frame.f_back
     return frozenset(lines)
@@ -90,9 +85,9 @@ def identify(frame: FrameType, is_probe: bool) -> Request:
     part = Part.ALL
     while frame.f_back:
         file, name = frame.f_code.co_filename, frame.f_code.co_name
-        if is_users(file):
+        if not is_go_between(file):
             break
-        if file.startswith(internals.JAX_FOLDER) and name not in internals.RELAYS:
+        if owner_of_file(file) is Owner.JAX and name not in internals.RELAYS:
             if name not in internals.CONVERSIONS:
                 return Request(part, users_line(frame), _line(frame), is_probe)
             part, is_probe = _PARTS.get(name, Part.ALL), False

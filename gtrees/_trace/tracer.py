@@ -143,6 +143,8 @@ class BranchTrace(internals.TraceBase):
     def _record(
         self, primitive: Primitive, inputs: list[TracedValue], params: Params
     ) -> list[BranchTracer]:
+        # Eager JAX reads what a jitted function closes over once, in its first call.
+        params = {name: internals.as_first_seen(param) for name, param in params.items()}
         with eval_context():
             avals, effects = primitive.abstract_eval(*[value.aval for value in inputs], **params)
         outputs = [self._new_tracer(a) for a in (avals if primitive.multiple_results else [avals])]

@@ -14,7 +14,7 @@ from .._base import internals
 from .._base.parameters import Parameters
 from .._base.stats import Tally
 from .._base.types import Args, Jaxpr, Jitted, Kwargs, Leaf, PyTree, Traced
-from .._compile import Cache, Program, Subgraph
+from .._compile import Program, Shelf, Subgraph, Target, store
 from .._compile.keys import key_of_jaxpr
 from .._plan import Plan, program_for
 from .._plan import draws as tables
@@ -29,16 +29,16 @@ T = TypeVar("T")
 class Whole:
     """One function under `jax.jit`, and under a second `jax.jit` once it has been seen to draw."""
 
-    def __init__(self, fun: Callable[..., Any], options: Kwargs, cache: Cache) -> None:
+    def __init__(self, fun: Callable[..., Any], options: Kwargs, shelf: Shelf) -> None:
         self.plain: Jitted = internals.jax_jit(fun, **options)
         self.name: str = getattr(self.plain, "__name__", type(fun).__name__)
         self.parameters = Parameters(self.plain)
-        self._fun, self._options, self._cache = fun, options, cache
+        self._fun, self._options, self._shelf = fun, options, shelf
         self._drawing: Jitted | None = None
-        self._with_tables: weakref.WeakKeyDictionary[Jaxpr, Jitted] = weakref.WeakKeyDictionary()
+        self._flat_jits: weakref.WeakKeyDictionary[Jaxpr, Jitted] = weakref.WeakKeyDictionary()
 
-    def clear_cache(self) -> None:
-        self.plain.clear_cache()
+    def forget_draws(self) -> None:
+        """Drops the second `jax.jit`, and with it the traces that JAX keeps for it."""
         self._drawing = None
 
     def trace(self, args: Args, kwargs: Kwargs) -> Traced:
@@ -89,13 +89,16 @@ class Whole:
         target = target_for(self.name, [leaves[i] for i in used], trace.compiler_options, has_pool)
         target = target._replace(reason=refusal or target.reason)
         fallback = self._drawing_fallback(traced, counts) if counts else self.plain
-        make_plan = functools.partial(
-            Plan,
-            used_leaves=used,
-            leaf_names=internals.argument_names(trace.jaxpr),
-            fallback=fallback,
-            is_jax_jit=not counts,
-        )
+        names = internals.argument_names(trace.jaxpr)
+
+        def make_plan(target: Target, may_launch: bool = False, **details: Any) -> Plan:
+            plain = fallback
+            # `jax.jit` would read closed-over arrays as they are when a call first falls back.
+            is_late = not counts and trace.is_ordinary and (may_launch or setting)
+            if is_late and internals.as_first_seen(trace.jaxpr) is not trace.jaxpr:
+                plain = Flat(self._flat_jit(traced), counts, self.parameters, traced.out_tree)
+            return Plan(target, used, names, plain, is_jax_jit=plain is self.plain, **details)
+
         if target.reason is not None:
             return make_plan(
                 target, is_final=bool(refusal) and not (setting or internals.has_mesh())
@@ -104,12 +107,12 @@ class Whole:
         advances = tables.advances(target)
 
         def find_program() -> Program:
-            jaxpr = tables.take_keys(self.name, trace.jaxpr, advances)
+            jaxpr = tables.take_keys(self.name, internals.as_first_seen(trace.jaxpr), advances)
             subgraph = Subgraph(target, jaxpr, trace.donated, keep_unused=trace.keep_unused)
-            return program_for(subgraph, self._cache, tally)
+            return program_for(subgraph, self._shelf, tally)
 
         options = target, trace.donated, trace.keep_unused
-        self._cache.keep(program := self._cache.recall(trace.jaxpr, options, find_program))
+        self._shelf.keep(program := self._shelf.recall(trace.jaxpr, options, find_program))
         if program.reason is not None:
             # Another kind of device might capture what this one cannot.
             is_final = target.device.platform == jax.default_backend()
@@ -121,28 +124,34 @@ class Whole:
         end = _ops.Return(outputs, (), result_nodes(self.name, traced.out_tree, avals))
         sources = tables.sources_of(counts, target, advances)
         run = _ops.Run(program, range(len(leaves)), outputs, end, draws=sources)
-        return make_plan(target, steps=[run, end], program=program)
+        return make_plan(target, may_launch=True, steps=[run, end], program=program)
 
     def plan_untraced(self, leaves: Sequence[Leaf], setting: str) -> Plan:
         """Under `jax.disable_jit` the function runs as it is."""
         target = target_for(self.name, leaves, (), False)._replace(reason=f"{setting} is set")
         return Plan(target, range(len(leaves)), (), self.plain)
 
-    def _drawing_fallback(self, traced: Traced, counts: tables.Counts) -> "Drawing":
-        def make() -> Jitted:
-            self._cache.executables.add(jitted := self._jit_with_tables(traced))
-            return jitted
-
+    def _drawing_fallback(self, traced: Traced, counts: tables.Counts) -> "Flat":
         # Equal traces share it, so that another generator compiles nothing.
-        structure = key_of_jaxpr(tables.take_keys(self.name, traced.jaxpr, False))
+        jaxpr = tables.take_keys(self.name, internals.as_first_seen(traced.jaxpr), False)
         options = internals.flat_jit_options(traced, len(counts))
         options["compiler_options"] = tuple(options["compiler_options"].items())
-        self._cache.keep(jitted := self._cache.get((structure, *options.items()), make))
-        return Drawing(jitted, counts, self.parameters, traced.out_tree)
+        key = self.name, key_of_jaxpr(jaxpr), *options.items()
+        jitted = store.get(key, lambda: self._new_flat_jit(traced))
+        self._shelf.note_use(jitted)
+        self._shelf.executables.add(jitted)
+        self._shelf.keep(jitted)
+        return Flat(jitted, counts, self.parameters, traced.out_tree)
 
-    def _jit_with_tables(self, traced: Traced) -> Jitted:
+    def _flat_jit(self, traced: Traced) -> Jitted:
+        """Equal traces may differ in their rules of differentiation, so each has its own."""
+        if (jitted := self._flat_jits.get(traced.jaxpr)) is None:
+            jitted = self._flat_jits[traced.jaxpr] = self._new_flat_jit(traced)
+        return jitted
+
+    def _new_flat_jit(self, traced: Traced) -> Jitted:
         # It takes a copy, as the original may be the weak key under which the result is kept.
-        function = tables.with_tables(traced.jaxpr.replace())
+        function = tables.with_tables(internals.as_first_seen(traced.jaxpr).replace())
         function.__name__ = function.__qualname__ = self.name
         count = len(tables.count_draws(traced.jaxpr.eqns))
         return internals.jax_jit(function, **internals.flat_jit_options(traced, count))
@@ -158,14 +167,14 @@ class Whole:
             return self._drawing or self.plain
         if not internals.read_trace(traced).is_ordinary:
             return None
-        # Equal traces may differ in their rules of differentiation, so these are not shared.
-        if (jitted := self._with_tables.get(traced.jaxpr)) is None:
-            jitted = self._with_tables[traced.jaxpr] = self._jit_with_tables(traced)
-        return Drawing(jitted, counts, self.parameters, traced.out_tree)
+        return Flat(self._flat_jit(traced), counts, self.parameters, traced.out_tree)
 
 
-class Drawing:
-    """Stands in for the `jax.jit` of a function that draws. Each call draws its keys first."""
+class Flat:
+    """Stands in for a function's `jax.jit`, with one that runs its jaxpr on the arguments' leaves.
+
+    If the function draws, each call draws its keys first.
+    """
 
     def __init__(
         self, jitted: Jitted, counts: tables.Counts, parameters: Parameters, results: Any
@@ -175,7 +184,8 @@ class Drawing:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> PyTree:
         leaves = jax.tree.leaves(self._parameters.dynamic(args, kwargs))
-        outputs = draws.with_tables(self._counts, lambda *keys: self._jitted(*leaves, *keys))
+        run = functools.partial(self._jitted, *leaves)
+        outputs = draws.with_tables(self._counts, run) if self._counts else run()
         return self._results.unflatten(outputs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:

@@ -4,10 +4,8 @@ import types
 from typing import TypedDict
 
 from .. import _ops
-from .._base import internals
+from .._base.owners import is_go_between
 from . import _checks
-
-_LIBRARIES = (internals.GTREES_FOLDER, internals.JAX_FOLDER)
 
 
 class Frame(TypedDict):
@@ -56,6 +54,6 @@ def _line_of(code: types.CodeType, instruction: int) -> int:
 
 
 def users_frame(frames: list[Frame]) -> Frame | None:
-    """The innermost Python frame outside gtrees and JAX."""
-    outside = (f for f in frames if f["line"] and not f["filename"].startswith(_LIBRARIES))
+    """Returns the innermost Python frame outside gtrees, JAX and NumPy."""
+    outside = (f for f in frames if f["line"] and not is_go_between(f["filename"]))
     return next(outside, None)

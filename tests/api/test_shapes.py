@@ -266,7 +266,7 @@ def test_the_least_recently_used_executable_is_freed(log):
 
 def live_executables(f):
     gc.collect()
-    return len(f._planner.cache.executables)
+    return len(f._planner.shelf.executables)
 
 
 @pytest.mark.parametrize("kind", ["branches", "pieces", "gradient", "devices"])

@@ -13,7 +13,7 @@ from ..._base.array import HOST_TYPES
 from ..._base.config import refuse_if_strict
 from ..._base.stats import Tally
 from ..._base.types import Args, Kwargs, Leaf, PyTree
-from ..._compile import Cache
+from ..._compile import Shelf
 from .. import reset
 from ..adapter import Adapter, Call
 from ..function import Function
@@ -37,6 +37,7 @@ def _warned(code: Hashable) -> set[str]:
     return set()
 
 
+_shelf_of = functools.lru_cache(maxsize=128)(lambda code: Shelf())
 reset.caches.append(_warned.cache_clear)
 
 
@@ -81,8 +82,8 @@ class Gradient(Adapter):
     def title(self, fun: Callable[..., Any]) -> str:
         return self._title
 
-    def cache_for(self, fun: Callable[..., Any]) -> Cache:
-        return Cache.lasting(self.code)
+    def shelf_for(self, fun: Callable[..., Any]) -> Shelf:
+        return _shelf_of(self.code)
 
     def for_tracer(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         return functools.update_wrapper(functools.partial(self.tracker.run), fun, updated=())

@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from ..._base.owners import is_installed
+from ..._base.owners import Owner, owner_of_file
 
 _OWN_PACKAGES = frozenset({"gtrees", "jax", "jaxlib"})
 _OF_GLOBALS = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"})
@@ -64,7 +64,7 @@ def is_users_module(module: Any, home: str, file: str | None = None) -> bool:
     file = file or getattr(sys.modules.get(module), "__file__", None)
     if file is None:
         return not is_standard(module)
-    return not is_installed(file) or (package_of(module) == home != "numpy")
+    return owner_of_file(file) is Owner.USER or (package_of(module) == home != "numpy")
 
 
 def read_attribute(owner: Any, name: str) -> list[Any]:

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._base import internals
+from ..._base.owners import is_go_between
 from ..._trace import BranchTrace, BranchTracer
-from ..._trace.requests import is_users
 from . import expressions
 from .expressions import Expression, Recipe
 
@@ -261,7 +261,7 @@ def _is_called_by_user() -> bool:
     frame = sys._getframe(2)
     while frame.f_code.co_filename.startswith(_GO_BETWEENS) and frame.f_back:
         frame = frame.f_back
-    return is_users(frame.f_code.co_filename)
+    return not is_go_between(frame.f_code.co_filename)
 
 
 # ---- Operations whose result on the device is the host's

@@ -45,7 +45,7 @@ def find(start: FrameType) -> tuple[Place, str] | None:
         owner = owner_of(frame)
         if owner is Owner.USER:
             return _place(frame), _called(libraries[::-1])
-        if owner is Owner.LIBRARY:
+        if owner in (Owner.LIBRARY, Owner.NUMPY):
             libraries.append(frame)
     return (_place(libraries[0]), "") if libraries else None
 

@@ -131,7 +131,7 @@ def _key_for(start: FrameType | None) -> Key | None:
     start, entry = _outermost_api(start) or start, None
     for frame in places.frames_from(start):
         owner = places.owner_of(frame)
-        if owner is Owner.USER or owner is Owner.LIBRARY:
+        if owner in (Owner.USER, Owner.LIBRARY, Owner.NUMPY):
             break
         if frame.f_code.co_name == "<module>":  # JAX is importing a part of itself.
             return None

@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateImportUsage=false
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax._src import (
     config,
     core,
     mesh,
+    pjit,
     tree_util,
     util,
 )
@@ -110,3 +112,18 @@ def default_device() -> Any:
 def on_clear_caches(cache: Any) -> None:
     """Has `jax.clear_caches()` call `cache.cache_clear()`. JAX holds the cache weakly."""
     util.register_cache(cache, "gtrees")
+
+
+def on_clear_cache(listener: Callable[[Any], None]) -> None:
+    """Tells the listener of each function whose traces a `jax.jit`'s `clear_cache()` has dropped.
+
+    JAX has no such event. It gives its jitted functions this method anew whenever it makes one.
+    """
+    own = pjit.jit_evict_fn
+
+    @functools.wraps(own)
+    def clear_cache(jitted: Any) -> None:
+        own(jitted)
+        listener(jitted._fun)
+
+    pjit.jit_evict_fn = jaxlib.PjitFunction.clear_cache = clear_cache

@@ -253,6 +253,31 @@ def test_clear_caches_reaches_ours():
     assert cache.clears == 1
 
 
+def test_clear_cache_of_jaxs_own_jit_reaches_ours():
+    state = [1.0]
+
+    def scaled(x):
+        return x * state[0]
+
+    ours = gtrees.jit(scaled)
+    assert float(ours(1.0)) == 1
+    state[0] = 2.0
+    jax.jit(scaled).clear_cache()
+    assert (float(ours(1.0)), ours.stats().traces) == (2, 2)
+
+
+def test_only_arrays_that_others_hold_are_copied():
+    held, number = np.ones(3, np.float32), np.array(2, np.float32)
+    own = jax.make_jaxpr(lambda x: jax.nn.gelu(2 * x) + np.arange(3.0, dtype="f"))(held)
+    assert internals.as_first_seen(own) is own
+    inner = jax.jit(lambda x: x * held * number)
+    jaxpr = jax.make_jaxpr(lambda x: jax.lax.cond(x[0] > 0, inner, jnp.negative, x))(held)
+    copy = internals.as_first_seen(jaxpr)
+    held[:], number[()] = 5, 7
+    assert internals.as_first_seen(jaxpr) is copy
+    assert internals.jaxpr_as_fun(copy)(jnp.ones(3))[0].tolist() == [2, 2, 2]
+
+
 def test_static_arguments_and_their_names():
     jitted = jax.jit(lambda x, n, *rest, mode: x, static_argnames=("n", "mode"))
     assert internals.static_arguments(jitted) == ((1,), {"n", "mode"})
