@@ -1,16 +1,18 @@
 """`python -m gtrees script.py`, which runs a script as `python` would, with gtrees installed."""
 
+import atexit
 import builtins
+import contextlib
+import copy
 import importlib.machinery
 import os
 import pkgutil
 import runpy
 import sys
 import types
+from collections.abc import Callable
 
-from ._api.report.summary import print_at_exit
-from ._eager import environment
-from ._eager.install import install
+from . import _imports
 
 _USAGE = """usage: python -m gtrees [--report] SCRIPT [ARGUMENT ...]
        python -m gtrees [--report] -m MODULE [ARGUMENT ...]
@@ -19,6 +21,9 @@ Runs a program with jax.jit and JAX's eager operations routed through gtrees.
 
   --report  At the end, print to stderr each function and each line that still goes to JAX,
             with counts, time, cause and remedy."""
+
+# Each has a route, and may be what imports JAX. It can be routed only when its own import ends.
+_IMPORTERS_OF_JAX = ("equinox",)
 
 
 def main(arguments: list[str]) -> None:
@@ -34,10 +39,9 @@ def main(arguments: list[str]) -> None:
         _refuse(f"{problem}\n{_USAGE}")
     if not is_module and not os.path.exists(sys.argv[0]):
         _refuse(f"can't open file {os.path.abspath(sys.argv[0])!r}: No such file or directory")
-    install()
+    _install_with_jax()
     if wants_report:
-        print_at_exit()
-    environment.read_at_next_import()
+        _report_at_exit()
     try:
         if is_module:
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
@@ -52,6 +56,61 @@ def main(arguments: list[str]) -> None:
 def _refuse(problem: str) -> None:
     print(f"python -m gtrees: {problem}", file=sys.stderr)
     sys.exit(2)
+
+
+def _install_with_jax() -> None:
+    """Has gtrees imported and installed as soon as the program has imported JAX, or gtrees."""
+    package = sys.modules["gtrees"]
+    if package._is_starting_command:
+        # The package is still empty. It is forgotten, so that its next import is an ordinary one.
+        del sys.modules["gtrees"]
+        sys.meta_path.insert(0, _SamePackage(package))
+    for name in _IMPORTERS_OF_JAX:
+        _imports.watch(name)
+    _imports.after("jax", lambda _: importlib.import_module("gtrees"))
+    _imports.after("gtrees", lambda complete: complete.install())
+
+
+class _SamePackage:
+    """Finds gtrees where this command came from, which the script's `sys.path` may not lead to."""
+
+    def __init__(self, package: types.ModuleType) -> None:
+        self._spec = package.__spec__
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        return copy.copy(self._spec) if name == "gtrees" else None
+
+
+def _report_at_exit() -> None:
+    """This exit handler is the first, so the report follows all that the program prints."""
+    process = os.getpid()
+    report: Callable[[], object] = _nothing_to_report
+
+    def start(_: types.ModuleType) -> None:
+        nonlocal report
+        from ._api.report import summary
+
+        summary.start_timing()
+        report = summary.Summary
+
+    @atexit.register
+    def print_report() -> None:
+        if os.getpid() != process:
+            return
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        # The program may have replaced or closed `sys.stderr`.
+        with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as errors:
+            errors.write(f"\n{' gtrees report ':=^100}\n{report()}\n")
+
+    _imports.after("gtrees", start)
+
+
+def _nothing_to_report() -> str:
+    return "The program did not import JAX."
 
 
 def _run_script(name: str) -> None:

@@ -269,7 +269,7 @@ def cycle(options: argparse.Namespace) -> None:
             times = [f"{1e3 * each / len(inputs):.3f}" for each in seconds]
             print_row([f"Cycle {number}", *times, *(f"{count:,.0f}" for count in counts)])
     logger.removeHandler(recordings)
-    logger.setLevel(logging.NOTSET)
+    logger.setLevel(logging.WARNING)
 
 
 PARTS = {

@@ -1,7 +1,6 @@
 """What a function does when a call has no plan yet. ops/python/call/function.cc asks for it."""
 
 import functools
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 
 from .. import _ops, _trace
-from .._base import hooks, internals, log
+from .._base import forks, hooks, internals, log
 from .._base.config import config, refuse_if_strict
 from .._base.stats import Tally
 from .._base.text import printable
@@ -44,7 +43,7 @@ class Planner(_ops.Planner):
         self.name, self.parameters = self.whole.name, self.whole.parameters
         self.history, self.shape_warning = History(self.parameters), ShapeWarning(self.name)
         self.functions: weakref.WeakSet[_ops.Function] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._account: functions.Account | None = None
         self._is_twin = counters is not None
         super().__init__(

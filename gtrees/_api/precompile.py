@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from .. import _ops, _trace
-from .._base import internals, log
+from .._base import forks, internals, log
 from .._base.types import Args, Kwargs, Leaf
 from .._compile import Program, between_captures
 from .adapter import Call
@@ -61,6 +61,8 @@ def _compile(function: Any, args: Args, kwargs: Kwargs) -> None:
 
 def in_background(name: str, program: Program, compile_plain: Callable[[], object]) -> None:
     """Compiles what a program would rather run. Its calls go on launching until that is ready."""
+    if forks.is_stranded():
+        return
 
     def work() -> None:
         began = time.perf_counter()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from .. import _ops
-from .._base import hooks, internals, libraries, log
+from .._base import forks, hooks, internals, libraries, log
 from .._base.config import config, on_change
 from .._compile import store
 from ..memory import _errors
@@ -75,6 +75,8 @@ def _annotate_calls(is_profiling: bool) -> None:
 @atexit.register
 def _finish_work() -> None:
     """Queued work needs JAX's clients, whose own exit handlers run after this one."""
+    if forks.is_stranded():
+        return  # The threads and the queues were the parent's.
     _ops.hold_back_other_threads()
     _drop_executables()
     for device in _started_devices():

@@ -1,5 +1,7 @@
 """The type of gtrees' results, which passes for a `jax.Array`."""
 
+import copyreg
+import pkgutil
 import struct
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,20 +16,40 @@ T = TypeVar("T")
 
 _SHARED = internals.shareable_members()
 _UNPACK = {np.dtype(code): struct.Struct(code).unpack for code in "?bBhHiIqQefd"}
+_JaxsMetaclass: Any = type(_ops.ArrayBase)
 
 
-class Array(_ops.ArrayBase):
+class _NamedAsJaxs(_JaxsMetaclass):
+    """Gives `Array` the names of JAX's own type, by which many libraries recognize an array."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        jaxs = internals.TrueArray
+        self.__module__, self.__qualname__ = jaxs.__module__, jaxs.__qualname__
+        # Python's own error messages show this name, which for a type from C has the module too.
+        vars(type)["__name__"].__set__(self, f"{jaxs.__module__}.{jaxs.__name__}")
+
+    @property
+    def __name__(self) -> str:
+        return internals.TrueArray.__name__
+
+
+# Under those names, pickle would find JAX's type.
+copyreg.pickle(_NamedAsJaxs, lambda _: (pkgutil.resolve_name, ("gtrees:Array",)))
+
+
+class Array(_ops.ArrayBase, metaclass=_NamedAsJaxs):
     """A result in the pool. It is a `jax.Array` and a pytree leaf, and it never changes.
 
-    Handing it to JAX makes a true array on first need: a view on a GPU, a copy on the CPU.
+    Handing it to JAX makes a true array on first need: a view on a GPU, a copy on the CPU. The type
+    has the name and the module of JAX's own, so tell the two apart with `type(y) is gtrees.Array`.
 
     >>> y = gtrees.jit(lambda x: 2 * x)(jnp.arange(3))
     >>> isinstance(y, jax.Array), int(y.sum())
     (True, 6)
     """
 
-    __slots__ = ("__weakref__",)
-    __module__ = "gtrees"
+    __slots__ = ("__dict__", "__weakref__")
     __hash__ = None  # pyright: ignore[reportAssignmentType]
 
     @property

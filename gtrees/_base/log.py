@@ -9,6 +9,9 @@ from typing import Self
 from .. import _ops
 
 logger = logging.getLogger("gtrees")
+# A script that sets the root logger's level, as absl does, has not asked for these lines.
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.WARNING)
 
 
 class _Current(threading.local):

@@ -1,6 +1,5 @@
 """Picks the back end for a device, starts it, and has it capture a subgraph."""
 
-import threading
 import time
 import warnings
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from types import ModuleType
 import jax
 
 from .. import _ops
-from .._base import internals, log
+from .._base import forks, internals, log
 from .._base.config import config
 from .._base.stats import Tally
 from .._base.types import Device
@@ -18,7 +17,7 @@ from .launcher import Capture
 from .program import Program
 from .subgraph import Subgraph, Uncapturable
 
-_start_lock = threading.RLock()
+_start_lock = forks.new_lock()
 _start_errors: dict[Device, str] = {}
 
 
@@ -73,6 +72,8 @@ def started(jax_device: Device) -> _ops.Device:
 
 
 def _back_end(device: Device) -> ModuleType:
+    if forks.is_stranded():
+        raise Uncapturable(forks.REASON)
     if jax.process_count() > 1:
         raise Uncapturable("programs of several processes are left to JAX")
     if device.platform == "cpu":

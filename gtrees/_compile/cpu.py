@@ -16,7 +16,7 @@ from .._base.stats import Tally
 from .._base.types import Device, Jitted, Leaf
 from . import costs, equations
 from .launcher import Capture, make_launcher
-from .subgraph import Input, Subgraph, Uncapturable, nbytes, shape_and_dtype
+from .subgraph import Input, Subgraph, Uncapturable, nbytes, shape_and_dtype, trace_unlogged
 
 # Copying an array of this size costs more than passing it as one of XLA's own buffers.
 _LARGE_BYTES = 64 * 1024
@@ -134,9 +134,8 @@ def _inline(program: Callable[..., Any], subgraph: Subgraph) -> tuple[Any, _Make
     parallel, serial = _inline_devices()
     device = serial if _is_fine_grained(subgraph) else parallel
     ticket = shape_and_dtype(_TICKET, internals.sharding_on(device))
-    compiled = (
-        internals.jax_jit(program).lower(ticket).compile(dict(subgraph.target.compiler_options))
-    )
+    lowered = trace_unlogged(internals.jax_jit(program), ticket).lower()
+    compiled = lowered.compile(dict(subgraph.target.compiler_options))
     executable = internals.BareExecutable(compiled, device)
     return executable.start, lambda address, _: executable.arguments([_ticket(address, device)])
 
@@ -147,5 +146,6 @@ def _through_jax(
     donated = [1 + index for index, each in enumerate(direct_inputs) if each.donated]
     options, device = dict(subgraph.target.compiler_options), subgraph.target.device
     jitted = internals.jax_jit(program, donate_argnums=donated, compiler_options=options)
+    trace_unlogged(jitted, _TICKET, *(each.aval for each in direct_inputs))
     # The ticket carries the placement of the pool's arrays to JAX.
     return jitted, lambda address, committed: _ticket(address, device, committed)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from .._base import dlpack, internals
 from .._base.config import config
-from .._base.types import Aval, Device, Jaxpr, Leaf, Sharding
+from .._base.types import Aval, Device, Jaxpr, Jitted, Leaf, Sharding, Traced
 from .keys import key_of_jaxpr
 
 
@@ -174,6 +174,12 @@ class Subgraph:
                 "of their size left, so they are not deleted. Stop donating them.",
                 stacklevel=1,
             )
+
+
+def trace_unlogged(jitted: Jitted, *types: Any) -> Traced:
+    """Traces a function from `Subgraph.named`. JAX's log would call it a trace of the user's."""
+    with jax.log_compiles(False), jax.explain_cache_misses(False):
+        return jitted.trace(*types)
 
 
 def is_storable(aval: Aval) -> bool:

@@ -6,8 +6,6 @@ to the same primitives. A number for which they do not is *fixed*: it becomes pa
 """
 
 import functools
-import threading
-import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
@@ -24,7 +22,7 @@ from .._base.array import ARRAY_TYPES, Array, to_jax
 from .._base.config import config
 from .._base.types import Args, Kwargs, Leaf, PyTree
 from .._compile import Shelf
-from . import operands
+from . import hearing, operands
 from .recorder import Recorder
 
 # Beyond this a call's time goes to its arithmetic, and comparing its results would be slow.
@@ -63,8 +61,6 @@ _RETURNS_ARGUMENTS = Cause(
 )
 _OTHER_BITS = Cause("Under jit, its results were not exactly JAX's.", causes.INTO_JIT)
 
-# Python has one list of warning filters for all threads.
-_lock = threading.RLock()
 _shelf = Shelf()
 
 
@@ -99,19 +95,32 @@ def decide(definition: Definition, args: Args, kwargs: Kwargs, fixed: int) -> De
         return _NEVER
     if internals.eager_calls_need_jax():
         return causes.SETTING
-    with _lock, warnings.catch_warnings(record=True, action="always") as heard:
-        call = _Call(definition, args, kwargs)
-    if heard:
-        why = f"It gives a {heard[0].category.__name__}: {_first_line(heard[0].message)}"
-        return Cause(why, "Change the call so that it gives no warning.")
-    if refusal := call.refusal_of_results():
-        return refusal
+    # JAX alone would neither trace nor compile for this call, so its log says nothing of it.
+    with jax.log_compiles(False), jax.explain_cache_misses(False):
+        return _decide(definition, args, kwargs, fixed)
+
+
+def _decide(definition: Definition, args: Args, kwargs: Kwargs, fixed: int) -> Decision:
     positions = {index for index in range(fixed.bit_length()) if fixed >> index & 1}
+    call = obstacle = None
+    with hearing.until_warning() as heard:
+        call = _Call(definition, args, kwargs)
+        obstacle = call.refusal_of_results() or _obstacle(call, positions)
+    if heard or call is None:
+        why = f"It gives a warning: {_first_line(heard[0])}"
+        return Cause(why, "Change the call so that it gives no warning.")
     # JAX has run this call without a fault. Whatever fails from here on is left to JAX for good.
     try:
-        if (difference := call.difference_in_trace(positions)) is None:
-            return call.function(positions)
-        if fixed or not call.numbers:
+        return obstacle or call.function(positions)
+    except Exception as error:
+        return _failure(error)
+
+
+def _obstacle(call: "_Call", fixed: set[int]) -> Cause | int | None:
+    """Returns why the call cannot be traced, or else the bits of any numbers to fix first."""
+    try:
+        difference = call.difference_in_trace(fixed)
+        if difference is None or fixed or not call.numbers:
             return difference
         if remaining := call.difference_in_trace(call.numbers):
             return remaining

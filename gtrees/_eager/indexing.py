@@ -195,10 +195,21 @@ def iterate(x: Leaf) -> Iterator[Leaf]:
 
 
 def _in_chunks(x: Leaf, count: int) -> Iterator[Leaf]:
-    """The last chunk overlaps the one before it, so that all are of one kind."""
-    for start in range(0, count, _ROWS_AT_ONCE):
-        offset = min(start, count - _ROWS_AT_ONCE)
-        yield from _rows(_chunk(x, offset))[start - offset :]
+    """Copies rows out of `x` no later than JAX does, as the loop may donate it.
+
+    The last chunk overlaps the one before it, so that all are of one kind.
+    """
+    rows: list[Leaf] = []
+    taken, ahead = 0, internals.ROWS_TAKEN_AHEAD
+    for start in range(0, count, ahead):
+        if x.is_deleted():
+            _chunk(x, 0)  # This raises JAX's error, even if the last rows have been taken already.
+        while taken < min(start + ahead, count):
+            offset = min(taken, count - _ROWS_AT_ONCE)
+            rows += _rows(_chunk(x, offset))[taken - offset :]
+            taken = offset + _ROWS_AT_ONCE
+        yield from rows[:ahead]
+        del rows[:ahead]
 
 
 def at(x: Leaf) -> Any:

@@ -1,16 +1,15 @@
 """`gtrees.install` and `gtrees.uninstall`, also as an extension of IPython."""
 
-import importlib.abc
-import importlib.machinery
-import sys
-import threading
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from .. import _imports
+from .._base import forks
+from . import stand_ins
 from .routes import ROUTES
 
-_lock = threading.RLock()
+_lock = forks.new_lock()
+_is_installed = False
 # Each is an owner, a name, the value that it had and the value that it was given.
 _replaced: list[tuple[Any, str, Any, Any]] = []
 
@@ -23,16 +22,15 @@ def install() -> None:
     >>> gtrees.install()
     >>> y = jax.jit(lambda x: x + 1)(jnp.zeros(2))
     >>> gtrees.uninstall()
-    >>> type(y).__module__, y.tolist()
-    ('gtrees', [1.0, 1.0])
+    >>> type(y) is gtrees.Array, y.tolist()
+    (True, [1.0, 1.0])
     """
+    global _is_installed
     with _lock:
-        if _finder in sys.meta_path:
-            return
-        sys.meta_path.insert(0, _finder)
-        for name in ROUTES:
-            if name in sys.modules:
-                _route(sys.modules[name])
+        if not _is_installed:
+            _is_installed = True
+            for name in ROUTES:
+                _imports.after(name, _route)
 
 
 def uninstall() -> None:
@@ -44,9 +42,11 @@ def uninstall() -> None:
     >>> jax.jit is jit
     True
     """
+    global _is_installed
     with _lock:
-        if _finder in sys.meta_path:
-            sys.meta_path.remove(_finder)
+        _is_installed = False
+        _imports.cancel(_route)
+        stand_ins.forget()
         while _replaced:
             owner, name, old, new = _replaced.pop()
             # Whoever has replaced it again since will put ours back, and that still works.
@@ -67,40 +67,7 @@ def unload_ipython_extension(shell: Any) -> None:
 def _route(module: ModuleType) -> None:
     with _lock:
         for owner, name, new in ROUTES[module.__name__](module):
+            if isinstance(owner, ModuleType):
+                new = stand_ins.place(owner, name, new)
             _replaced.append((owner, name, vars(owner)[name], new))
             setattr(owner, name, new)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    """Routes a library that is imported after `install`, as soon as its import has finished."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if fullname not in ROUTES:
-            return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(fullname, path, target) for each in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
-        return spec
-
-
-class _Loader(importlib.abc.Loader):
-    """Takes the place of a module's own loader until the module runs."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        if _finder in sys.meta_path:
-            _route(module)
-
-
-_finder = _Finder()

@@ -23,7 +23,7 @@ class LikeJax(Adapter):
         self._again = functools.partial(internals.jax_jit, **options), (fun,)
 
     def title(self, fun: Callable[..., Any]) -> str:
-        return f"jax.jit of {fun!r}, run by gtrees"
+        return f"PjitFunction of {fun!r}"
 
     def forget(self, planner: Any, is_for_good: bool) -> None:
         super().forget(planner, is_for_good)

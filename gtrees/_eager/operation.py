@@ -7,11 +7,12 @@ from .. import _ops
 from .._api import reset
 from .._api.report.causes import Cause
 from .._api.report.lines import Notes, ledger
-from .._base import hooks, internals
+from .._base import forks, hooks, internals
 from .._base.config import config
 from .._base.types import Args, Kwargs, PyTree
 from .._compile import costs
 from . import capture, misses, overflow
+from .stand_ins import StandIn
 
 
 class Operation(_ops.Operation):
@@ -31,7 +32,8 @@ class Operation(_ops.Operation):
         is_slow: bool = False,
     ) -> None:
         super().__init__(original, is_method, binds=hasattr(type(original), "__get__"))
-        functools.update_wrapper(self, original, updated=())
+        if not isinstance(self, StandIn):
+            functools.update_wrapper(self, original, updated=())
         name = name or original.__name__
         self._definition = capture.Definition(name, original, traced or original, is_slow)
 
@@ -70,3 +72,6 @@ def forget() -> None:
 
 forget()
 reset.caches.append(forget)
+# JAX has compiled each hot kind while that was cold. A launch of one may need XLA's threads where
+# JAX's separate primitives do not.
+forks.on_stranded(_ops.stop_operations)

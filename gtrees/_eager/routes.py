@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import pkgutil
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,12 +15,16 @@ from .._base import internals
 from .._base.array import Array, to_jax
 from .._base.libraries import equinox, flax
 from .._base.types import Args, Kwargs
-from . import capture, indexing, jit, methods, modules, splitting, transfers
+from . import capture, indexing, jit, methods, modules, splitting, stand_ins, transfers
 from .operation import Operation
 from .stacking import with_stacking
+from .stand_ins import StandIn
 
 Replacement = tuple[Any, str, Any]
-"""A module or a class, one of its names, and the new value."""
+"""A module or a class, one of its names, and the new value.
+
+A module's function is replaced by a stand-in that calls the new value, and else passes for the old.
+"""
 
 _DISTRIBUTIONS = """
     bernoulli beta betabinom binom cauchy chi2 dirichlet expon gamma gennorm geom gumbel_l gumbel_r
@@ -84,33 +87,16 @@ def _traced_fold_in(key: Any, data: Any) -> Any:
     return _fold_in(key, jnp.asarray(data) if type(data) is int else data)
 
 
-class Routed(Operation):
-    """Stands in for a function of one of JAX's modules, and has its attributes and its class."""
+class Routed(StandIn, Operation):
+    """An operation that stands in for a function of one of JAX's modules."""
+
+    _OWN_NAMES = StandIn._OWN_NAMES | {"_definition", "decide", "left_to_jax"}
 
     def __init__(self, module: str, name: str, original: Any) -> None:
-        self._path, self._original = f"{module}:{name}", original
-        wrap = _WHEN_COLD.get(self._path)
+        self._original = original = stand_ins.original_of(original)
+        wrap = _WHEN_COLD.get(f"{module}:{name}")
         traced = _traced_fold_in if original is _fold_in else original
         super().__init__(wrap(original) if wrap else original, traced, name=name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    @property
-    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        return type(self._original)
-
-    def __eq__(self, other: object) -> bool:
-        return self._original == (other._original if isinstance(other, Routed) else other)
-
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-    def __repr__(self) -> str:
-        return repr(self._original)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self._path,)
 
 
 class _Split(Routed):
@@ -166,14 +152,10 @@ def _of_jax(module: ModuleType) -> list[Replacement]:
 
 
 def _of_functions(module: ModuleType) -> list[Replacement]:
-    # Two names for one function, as `abs` and `absolute` may be, stay so.
-    routed: dict[int, Routed] = {}
-    functions = functions_of(module.__name__)
-    for name, function in functions.items():
-        if id(function) not in routed:
-            kind = _Split if function is _split else Routed
-            routed[id(function)] = kind(module.__name__, name, function)
-    return [(module, name, routed[id(function)]) for name, function in functions.items()]
+    return [
+        (module, name, (_Split if each is _split else Routed)(module.__name__, name, each))
+        for name, each in functions_of(module.__name__).items()
+    ]
 
 
 def _given_true_arrays(module: ModuleType, *names: str) -> list[Replacement]:
@@ -211,11 +193,23 @@ def _of_optax_ranking(module: ModuleType) -> list[Replacement]:
     return []
 
 
+def _of_yaml_dumpers(module: ModuleType) -> list[Replacement]:
+    cls = module.BaseRepresenter
+    return [(cls, "represent_data", stand_ins.dumping_originals(cls.represent_data))]
+
+
+def _of_yaml_loaders(module: ModuleType) -> list[Replacement]:
+    cls = module.FullConstructor
+    return [(cls, "find_python_name", stand_ins.loading_stand_ins(cls.find_python_name))]
+
+
 ROUTES: dict[str, Callable[[ModuleType], list[Replacement]]] = {
     "jax": _of_jax,
     **dict.fromkeys(_LEFT_TO_JAX, _of_functions),
     "equinox": _of_equinox,
     "flax.nnx": _of_flax,
     "optax.losses._ranking": _of_optax_ranking,
+    "yaml.constructor": _of_yaml_loaders,
+    "yaml.representer": _of_yaml_dumpers,
 }
 """For each module, what to replace once it has been imported."""

@@ -23,7 +23,7 @@ def reading_directly(device_get: Callable[[PyTree], PyTree]) -> Callable[[PyTree
 
     @functools.wraps(device_get)
     def get(x: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(x)
+        leaves, structure = jax.tree_util.tree_flatten(x)
         if {*map(type, leaves)} != {Array} or guards_reads():
             return device_get(x)
         return structure.unflatten([leaf._read() for leaf in leaves])

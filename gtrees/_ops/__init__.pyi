@@ -444,6 +444,11 @@ class Operation:
 def configure_operations(hot_calls: int, limit: int, serves_module: Any, settings: Sequence[object]) -> None:
     """It also forgets every kind of call."""
 
+def stop_operations() -> None:
+    """
+    Leaves every later call to JAX. It frees nothing, so it is safe after a fork.
+    """
+
 def tell_of_next_miss() -> None: ...
 
 def count_kinds_of_operation() -> int: ...

@@ -6,10 +6,11 @@ the trips of a loop would not share an executable.
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
 
-_lock = threading.RLock()
+from .._base import forks
+
+_lock = forks.new_lock()
 _pauses = 0
 _was_enabled = False
 

@@ -141,6 +141,10 @@ class Runtime {
   // Overwrites each block as it dies, so that a stale read shows.
   void set_poison(bool poison);
 
+  // These two surround a fork, so that the child has no launch of another thread half done.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
  private:
   // Holds the lock, and starts by collecting the deaths.
   struct Turn {

@@ -104,7 +104,7 @@ def warns(x):
         (lambda x, _: x[np.array([True, False, True])], "needs its arrays' values"),
         (lambda x, _: x[np.zeros(3, bool)], "needs its arrays' values"),
         (lambda x, _: differs_when_traced(x), "in another way under jit"),
-        (lambda x, _: warns(x), "UserWarning: mind the gap"),
+        (lambda x, _: warns(x), "a warning: mind the gap"),
         (lambda x, _: SHAPE(x), "not arrays"),
         (lambda x, _: FIRST(x, range(2)), "argument of type range"),
         (lambda x, _: FIRST(x, [1] * 33), "more than 32 items"),

@@ -13,6 +13,7 @@ import pytest
 import gtrees
 from gtrees import __main__ as command
 from gtrees._base import internals
+from gtrees._eager import routes
 
 PROGRAM = """
 import multiprocessing, os, sys
@@ -26,10 +27,10 @@ def double(x):
 if __name__ == "__main__":
     y = jax.jit(double)(0.5)
     with multiprocessing.get_context("spawn").Pool(1) as workers:
-        print(float(workers.apply(double, [y])), y.dtype, type(y).__module__)
+        print(float(workers.apply(double, [y])), y.dtype, type(y) is not type(jnp.zeros(1)))
     with multiprocessing.get_context("fork").Pool(2) as loaders:
         assert sum(jax.jit(double)(x) for x in loaders.imap(float, range(4))) == 12
-    print(sys.argv, sys.path[0] == os.path.dirname(__file__), equinox.tree_equal.__code__.co_name)
+    print(sys.argv, sys.path[0] == os.path.dirname(__file__), type(equinox.tree_equal).__name__)
     assert __builtins__.len is len
     sys.exit(3)
 """
@@ -57,7 +58,46 @@ def test_script_with_workers_and_settings(tmp_path):
     (tmp_path / "code" / "train.py").write_text(PROGRAM)
     status, output, errors = python(tmp_path, "-m", "gtrees", "code/train.py", "-m", "--help")
     assert status == 3, errors
-    assert output == "2.0 float64 gtrees\n['code/train.py', '-m', '--help'] True wrapper\n"
+    assert output == "2.0 float64 True\n['code/train.py', '-m', '--help'] True _Calling\n"
+
+
+FIRST_LINES = {
+    "gtrees": "import gtrees",
+    "a part of JAX": "import jax.scipy.special",
+    "an old pickle": "import pickle; pickle.loads(b'cgtrees._jit\\njit\\n.')",
+}
+
+
+@pytest.mark.parametrize("name", FIRST_LINES)
+def test_whatever_imports_jax_first_installs_gtrees(tmp_path, name):
+    (tmp_path / "first.py").write_text(
+        f"import os; os.environ['GTREES_MAX_SIGNATURES'] = '7'\n{FIRST_LINES[name]}\n"
+        "import jax; f = jax.jit(abs); y = f(f(f(-2))); import gtrees\n"
+        "print(y, f.stats().fallbacks, gtrees.config.max_signatures)"
+    )
+    assert python(tmp_path, "-mgtrees", "first.py") == (0, "2 0 7\n", "")
+
+
+def test_a_package_that_is_run_may_import_gtrees(tmp_path):
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train" / "__init__.py").write_text("import gtrees; print(gtrees.stats().calls)")
+    (tmp_path / "train" / "__main__.py").write_text("")
+    assert python(tmp_path, "-m", "train", "gtrees") == (0, "0\n", "")
+
+
+def test_the_command_knows_each_routed_package():
+    assert {name for name in routes.ROUTES if "." not in name} == {
+        "jax",
+        *command._IMPORTERS_OF_JAX,
+    }
+
+
+def test_the_report_follows_an_exit_handler_that_precedes_jax(tmp_path):
+    early = "import atexit, sys; atexit.register(print, 'bye', file=sys.stderr)\n"
+    for rest, text in [("", "did not import JAX"), ("import jax; jax.jit(abs)(1)", "ran 1 of 1")]:
+        (tmp_path / "run.py").write_text(early + rest)
+        status, _, errors = python(tmp_path, "-m", "gtrees", "--report", "run.py")
+        assert status == 0 and errors.startswith("bye\n") and text in errors
 
 
 WITH_SCIPY = """
@@ -67,7 +107,7 @@ x = jnp.arange(3.0)
 for step in range(250):
     weights = jax.scipy.stats.norm.logpdf(x, step / 99)
     total = logsumexp(weights)
-print(type(weights).__module__, type(total).__module__)
+print(type(weights) is not type(x), type(total) is not type(x))
 print(weights.tolist(), total.tolist(), jax.grad(logsumexp)(x).tolist())
 """
 
@@ -78,7 +118,7 @@ def test_modules_that_jax_imports_late_are_routed(tmp_path):
     status, ours, errors = python(tmp_path, "-m", "gtrees", "weigh.py")
     assert status == 0, errors
     is_launched = not internals.fuses_across_barriers(jax.devices()[0])
-    assert (ours.splitlines()[0] == "gtrees gtrees") == is_launched
+    assert (ours.splitlines()[0] == "True True") == is_launched
     assert ours.splitlines()[1] == theirs.splitlines()[1]
 
 
@@ -88,9 +128,10 @@ x = jax.jit(lambda x: x + 1)(jnp.zeros(2))
 x
 %timeit -q -n 250 -r 1 x * 0.5
 %reload_ext gtrees
-print("loaded", type(x).__module__, type(x * 0.5).__module__)
+from gtrees import Array
+print("loaded", type(x) is Array, type(x * 0.5) is Array)
 %unload_ext gtrees
-print("unloaded", type(jax.jit(lambda x: x + 1)(x)).__name__)
+print("unloaded", type(jax.jit(lambda x: x + 1)(x)) is Array)
 """
 
 
@@ -98,7 +139,7 @@ def test_ipython_shell(tmp_path):
     pytest.importorskip("IPython")
     status, output, errors = python(tmp_path, "-m", "IPython", "--simple-prompt", typed=TYPED)
     assert status == 0, errors
-    for line in ("Array([1., 1.], dtype=float32)", "loaded gtrees gtrees", "unloaded ArrayImpl"):
+    for line in ("Array([1., 1.], dtype=float32)", "loaded True True", "unloaded False"):
         assert line in output
 
 

@@ -1,6 +1,7 @@
 """`gtrees.install` changes speed only, and `gtrees.uninstall` undoes it."""
 
 import collections
+import functools
 import inspect
 import io
 import itertools
@@ -18,6 +19,7 @@ from heat import hot_at, launches, outcome
 
 import gtrees
 from gtrees._base import internals
+from gtrees._eager import routes
 
 TrueArray, JAX_JIT = type(jnp.zeros(1)), jax.jit
 
@@ -298,6 +300,31 @@ def test_routed_functions_pass_for_jaxs():
     assert "axis" in inspect.signature(jnp.mean).parameters and jnp.mean.__name__ == "mean"
     assert pickle.loads(pickle.dumps(jax.nn.relu)) is jax.nn.relu
     assert float(pickle.loads(pickle.dumps(jax.jit(jnp.cos)))(0.0)) == 1
+
+
+def test_a_plain_wrapper_in_a_route_passes_for_jaxs_too(monkeypatch):
+    yaml = pytest.importorskip("yaml")
+    original, calls = jax.image.resize, []
+
+    @functools.wraps(original)
+    def counting(*args, **kwargs):
+        calls.append(sys._getframe(1).f_code.co_name)
+        return original(*args, **kwargs)
+
+    gtrees.uninstall()
+    monkeypatch.setitem(routes.ROUTES, "jax.image", lambda module: [(module, "resize", counting)])
+    gtrees.install()
+    routed = jax.image.resize
+    assert routed is not original and routed == original and repr(routed) == repr(original)
+    assert pickle.loads(pickle.dumps(routed)) is yaml.full_load(yaml.dump(routed)) is routed
+    assert routed(TRUE, (3,), "nearest").tolist() == sample(0, 12)[2::4].tolist()
+    assert calls == [sys._getframe().f_code.co_name]
+
+
+def test_the_type_of_results_has_jaxs_names_and_pickles():
+    names = [(str(t), t.__name__, t.__qualname__, t.__module__) for t in (gtrees.Array, TrueArray)]
+    assert names[0] == names[1] and not is_pooled(TRUE)
+    assert pickle.loads(pickle.dumps(type(pooled(TRUE)))) is gtrees.Array
 
 
 def test_exact_type_checks_pass():

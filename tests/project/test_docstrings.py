@@ -28,7 +28,7 @@ def documented(owner, prefix):
         # The array's forwarding methods are local functions that carry JAX's docstrings.
         if not is_definition or "<locals>" in member.__qualname__:
             continue
-        if member.__module__.partition(".")[0] == "gtrees":
+        if member is gtrees.Array or member.__module__.partition(".")[0] == "gtrees":
             yield f"{prefix}.{name}", member
             if inspect.isclass(member) and inspect.ismodule(owner):
                 yield from documented(member, f"{prefix}.{name}")

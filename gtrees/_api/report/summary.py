@@ -1,11 +1,7 @@
 """Lays the report out, as text and as a picture."""
 
-import atexit
-import contextlib
 import dataclasses
 import linecache
-import os
-import sys
 import textwrap
 from collections.abc import Iterator
 
@@ -147,21 +143,8 @@ class Summary:
             yield f"    and {more:,} more"
 
 
-def print_at_exit() -> None:
-    """Times everything from now on. The report follows all that the program and Python print."""
-    process = os.getpid()
-
-    @atexit.register
-    def print_report() -> None:
-        if os.getpid() != process:
-            return
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        # The program may have replaced or closed `sys.stderr`.
-        with contextlib.suppress(OSError), open(2, "w", errors="replace", closefd=False) as errors:
-            errors.write(f"\n{' gtrees report ':=^{_WIDTH}}\n{Summary()}\n")
-
+def start_timing() -> None:
+    """Times everything from now on, for `--report`."""
     ledger.start_afresh(is_timing=True)
     unrouted.watch_transformations(True)
 

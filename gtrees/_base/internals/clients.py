@@ -9,10 +9,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from jax._src import xla_bridge
 
 from ..types import Device
 from .arrays import copy_to_device, plain_aval
 from .classes import SingleDeviceSharding, xla_client
+
+
+def has_started_clients() -> bool:
+    """Returns whether JAX has started its own clients. Unlike JAX's own test, it takes no lock."""
+    return bool(xla_bridge._backends)
 
 
 def make_inline_cpu_device(single_worker: bool = False) -> Any:

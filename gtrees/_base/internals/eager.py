@@ -16,6 +16,9 @@ EAGER_SETTINGS = (config.default_prng_impl, config.enable_custom_prng, config.le
 # It is the one part of JAX that passes what an operation returns straight on to the user.
 TREE_MODULE = "jax._src.tree_util"
 
+# Iteration copies this many rows at a time, so they survive the array's donation.
+ROWS_TAKEN_AHEAD = 100
+
 _REARRANGING = frozenset(
     """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather random_unwrap
     random_wrap reshape rev slice split squeeze stack transpose unstack""".split()  # noqa: SIM905
@@ -59,8 +62,3 @@ def type_of(value: Leaf) -> Aval:
 def key_data(key: Any) -> Any:
     """Unlike `jax.random.key_data`, this runs no operation."""
     return key._base_array
-
-
-def kinds_of_settings() -> dict[str, Any]:
-    """For each of JAX's settings its type, or a word such as "enum" if its values are text."""
-    return {name: kind for name, (kind, *_) in config.config.meta.items()}

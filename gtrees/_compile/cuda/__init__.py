@@ -19,7 +19,7 @@ from ..._base.stats import Tally
 from ..._base.types import Device
 from .. import outline
 from ..launcher import Capture, make_launcher
-from ..subgraph import Input, Subgraph, Uncapturable, nbytes, shape_and_dtype
+from ..subgraph import Input, Subgraph, Uncapturable, nbytes, shape_and_dtype, trace_unlogged
 from . import frees, hlo, overlap, regions
 from .runs import NO_LEAF, Runs
 
@@ -206,4 +206,4 @@ def _lower(subgraph: Subgraph, parameters: list[Input], private: Device) -> Any:
     jitted = internals.jax_jit(
         subgraph.named(program), donate_argnums=donated, keep_unused=True, out_shardings=sharding
     )
-    return jitted.lower(*(shape_and_dtype(each.aval, sharding) for each in parameters))
+    return trace_unlogged(jitted, *(shape_and_dtype(x.aval, sharding) for x in parameters)).lower()

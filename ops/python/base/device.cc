@@ -2,7 +2,9 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
 
+#include <mutex>
 #include <unordered_map>
 
 #include "cpu/host.h"
@@ -17,6 +19,36 @@ std::unordered_map<PyObject*, Device*>& devices() {
   static auto* const kDevices = new std::unordered_map<PyObject*, Device*>();
   return *kDevices;
 }
+
+// The runtimes that a forked child can go on using, which are the CPU's. None of them waits for
+// anything under its lock, so the thread that forks can take all of those.
+class ForkableRuntimes {
+ public:
+  static void add(Runtime& runtime) {
+    [[maybe_unused]] static const int kStatus = pthread_atfork(lock, unlock, unlock);
+    const std::scoped_lock guard(all().mutex_);
+    all().runtimes_.push_back(&runtime);
+  }
+
+ private:
+  static ForkableRuntimes& all() {
+    static auto* const kAll = new ForkableRuntimes();
+    return *kAll;
+  }
+
+  static void lock() {
+    all().mutex_.lock();
+    for (Runtime* runtime : all().runtimes_) runtime->lock();
+  }
+
+  static void unlock() {
+    for (Runtime* runtime : all().runtimes_) runtime->unlock();
+    all().mutex_.unlock();
+  }
+
+  std::mutex mutex_;  // A thread may fork without the GIL.
+  std::vector<Runtime*> runtimes_;
+};
 
 Runtime& started_runtime(const Device& device) {
   if (!device.is_started()) throw std::invalid_argument("the device has not been started");
@@ -51,6 +83,7 @@ void Device::start(std::unique_ptr<MemorySource> memory, std::unique_ptr<Queue> 
   queue_ = std::move(queue);
   runtime_ = std::make_unique<Runtime>(*memory_, *queue_);
   runtime_->set_history(history_capacity);
+  if (queue_->is_inline()) ForkableRuntimes::add(*runtime_);
 }
 
 void Device::keep_until_done(std::vector<nb::object> arrays) {

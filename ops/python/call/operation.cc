@@ -71,6 +71,7 @@ class Table {
   uint64_t hot_calls = 0;
   uint64_t misses_to_skip = 0;  // Before the hook `left_to_jax` hears of the next.
   size_t limit = 0;
+  bool is_stopped = false;
   nb::object serves_module;
   std::vector<nb::object> settings;  // Those that eager code reads, and a Context lacks.
 
@@ -158,7 +159,7 @@ struct Operation {
   nb::object launch(nb::handle self, nb::handle args, nb::handle kwargs, Miss& miss) const {
     static auto* const kLookups = new Recycler<Lookup>();
     if (!call(jax().setting_value, jax().settings[0]).is(jax().top_level_trace)) return {};
-    if (!serves_caller()) return {};
+    if (table().is_stopped || !serves_caller()) return {};
     const auto missed = [&](const char* word) {
       miss.word = word;
       return nb::object();
@@ -284,6 +285,9 @@ void bind_operation(nb::module_& module) {
       },
       "hot_calls"_a, "limit"_a, "serves_module"_a, "settings"_a,
       "It also forgets every kind of call.");
+  module.def(
+      "stop_operations", [] { table().is_stopped = true; },
+      "Leaves every later call to JAX. It frees nothing, so it is safe after a fork.");
   module.def("tell_of_next_miss", [] { table().misses_to_skip = 0; });
   module.def("count_kinds_of_operation", [] { return table().size(); });
 }

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import run_python
 from jax._src import config
 
 from gtrees._base import internals
@@ -70,4 +71,23 @@ def test_small_names():
     assert (
         jax.tree.map(lambda _: sys._getframe(1).f_globals["__name__"], 0) == internals.TREE_MODULE
     )
-    assert internals.kinds_of_settings()["jax_enable_x64"] is bool
+
+
+@pytest.mark.parametrize("make", [jnp.zeros, lambda n: jax.random.split(jax.random.key(0), n)])
+def test_iteration_takes_its_rows_in_blocks(make):
+    rows = iter(x := make(internals.ROWS_TAKEN_AHEAD + 1))
+    next(rows)
+    x.delete()
+    for _ in range(internals.ROWS_TAKEN_AHEAD - 1):
+        next(rows)
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        next(rows)
+
+
+def test_started_clients_are_seen():
+    source = """
+        import jax
+        from gtrees._base.internals import has_started_clients
+        print(has_started_clients(), jax.devices("cpu") and has_started_clients())
+    """
+    assert run_python(source, JAX_PLATFORMS="cpu").stdout == "False True\n"
