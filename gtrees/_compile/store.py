@@ -5,13 +5,12 @@ The store keeps nothing alive. An entry lasts for as long as a plan uses it or a
 
 import collections
 import contextlib
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from .._base import log
+from .._base import forks, log
 from .._base.config import config
 from .._base.types import Jaxpr
 
@@ -24,7 +23,7 @@ class _Slot:
     def __init__(self, key: Hashable) -> None:
         self._key, self._hash = key, hash(key)
         self.entry: Callable[[], Any] = lambda: None
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock()
         """Whoever makes the entry holds this, so that threads wait only for the very same work."""
 
     def __hash__(self) -> int:
@@ -35,7 +34,7 @@ class _Slot:
 
 
 _slots: weakref.WeakKeyDictionary[_Slot, weakref.ref[_Slot]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()  # It guards `_slots`, and is never held while anything compiles.
+_lock = forks.new_lock()  # It guards `_slots`, and is never held while anything compiles.
 
 
 def get(key: Hashable, make: Callable[[], T]) -> T:
@@ -72,7 +71,7 @@ class Shelf:
         self._used: weakref.WeakSet[Any] = weakref.WeakSet()
         self._by_jaxpr: weakref.WeakKeyDictionary[Jaxpr, Any] = weakref.WeakKeyDictionary()
         self._kept: collections.OrderedDict[Any, None] = collections.OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         _shelves.add(self)
 
     def note_use(self, entry: Any) -> bool:

@@ -70,8 +70,14 @@ def forget() -> None:
     )
 
 
+def _leave_all_to_jax() -> None:
+    """Serves a forked child, where JAX has its own executables for each kind that is hot.
+
+    A launch of several primitives may need XLA's threads where JAX's separate ones do not.
+    """
+    _ops.stop_operations()
+
+
 forget()
 reset.caches.append(forget)
-# JAX has compiled each hot kind while that was cold. A launch of one may need XLA's threads where
-# JAX's separate primitives do not.
-forks.on_stranded(_ops.stop_operations)
+forks.on_stranded(_leave_all_to_jax)

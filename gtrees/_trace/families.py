@@ -1,6 +1,5 @@
 """Finds the program for a stretch without making a jaxpr of it, if an equal one has been seen."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from .. import _ops
-from .._base import internals
+from .._base import forks, internals
 from .._base.stats import Tally
 from .._base.types import Aval, Leaf
 from .._compile import Placement, Shelf, Subgraph, Target, store
@@ -79,7 +78,7 @@ class Family:
     def __init__(self, stretch: Stretch) -> None:
         self._first = [number.tobytes() for number in stretch.numbers]
         self._variants: list[Variant] = []
-        self.lock = threading.RLock()
+        self.lock = forks.new_lock()
         """A thread holds this from `find` to `add`."""
 
     @staticmethod

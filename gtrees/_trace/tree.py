@@ -1,11 +1,11 @@
 """The branch tree of one signature: its steps, and what the tracer must remember about them."""
 
 import dataclasses
-import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from .. import _ops
+from .._base import forks
 from .._base.types import Aval, Device, Leaf
 from .._compile import Program, Target
 from .families import Family, Variant
@@ -82,7 +82,7 @@ class Tree:
         self.variants_at: defaultdict[Hashable, set[Variant]] = defaultdict(set)
         self.arrays: dict[Hashable, Leaf] = {}
         """NumPy constants on the device, by content."""
-        self._lock = threading.Lock()
+        self._lock = forks.new_lock()
 
     def attach(self, parent: Node, outcome: bytes, node: Node, nbytes: int) -> bool:
         """Returns False if another thread has attached the same."""

@@ -55,6 +55,17 @@ def test_keras(run_twice):
     assert "predicted" in run_twice("keras_model", needs=["keras"], KERAS_BACKEND="jax").stdout
 
 
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_closed_over_arrays_that_change(run_twice, check):
+    limits = {"GTREES_MAX_SIGNATURES": "2", "GTREES_MAX_EXECUTABLES": "2"}
+    finished = run_twice("closures", GTREES_CHECK=check, GTREES_POOL_LIMIT=str(8 << 20), **limits)
+    assert "logged [2. 2. 2. 2.]" in finished.stdout and finished.stdout.endswith("{2.0}\n")
+
+
+def test_each_way_to_clear_a_cache(run_twice):
+    assert "one wrapper [3.0, 3.0, 3.0" in run_twice("caches", needs=["equinox"]).stdout
+
+
 def test_both_sides_of_each_threshold(run_twice):
     finished = run_twice("thresholds", status=3, GTREES_MAX_SIGNATURES="3")
     assert "100 rows: all" in finished.stdout and "101 rows: 100" in finished.stdout

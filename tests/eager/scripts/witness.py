@@ -4,9 +4,20 @@ import contextlib
 import json
 import os
 import sys
+import time
 
 HOT = 250
 """A line that has run this often is a launch."""
+
+
+def until_plain():
+    """Goes on until gtrees has left a call to JAX, if it is there, and then for three steps."""
+    if (gtrees := sys.modules.get("gtrees")) is not None:
+        before, deadline = gtrees.stats().fallbacks, time.monotonic() + 60
+        while gtrees.stats().fallbacks == before:
+            assert time.monotonic() < deadline, "no call ran plain"
+            yield
+    yield from range(3)
 
 
 @contextlib.contextmanager
