@@ -173,7 +173,7 @@ int get_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
   return value.is_valid() ? PyObject_GetBuffer(value.ptr(), view, flags) : -1;
 }
 
-// No cycle can pass through an array, so arrays are never tracked.
+// Arrays are never tracked, for speed. A cycle through an attribute that a user sets is not freed.
 int traverse(PyObject* /*self*/, visitproc /*visit*/, void* /*argument*/) { return 0; }
 
 void deallocate(PyObject* self) {
