@@ -23,6 +23,8 @@ def reading_directly(device_get: Callable[[PyTree], PyTree]) -> Callable[[PyTree
 
     @functools.wraps(device_get)
     def get(x: PyTree) -> PyTree:
+        if type(x) is Array and not guards_reads():
+            return x._read()
         leaves, structure = jax.tree_util.tree_flatten(x)
         if {*map(type, leaves)} != {Array} or guards_reads():
             return device_get(x)
