@@ -21,6 +21,8 @@ def _block(rng, log, depth, is_batched):
         makers += [_switch, _switch, _while, _while, _scan, _call]
     if depth > 0 and not is_batched:
         makers += [_batched] if log is None else [_batched, _rare_callback]
+    if is_batched:
+        makers += [_catch_up]
 
     def inner(batched=is_batched):
         return _block(rng, log, depth - 1, batched)
@@ -86,8 +88,19 @@ def _call(rng, inner, log):
 
 
 def _batched(rng, inner, log):
-    body = jax.vmap(inner(batched=True))
+    body = jax.vmap(inner(batched=True), axis_name="members")
     return lambda v: [x.sum(0) % 97 for x in body([jnp.stack([x, x[::-1] + 1]) for x in v])]
+
+
+def _catch_up(rng, inner, log):
+    """A member steps unless it leads. When the other overtakes it, it starts again."""
+    i, stride = rng.randrange(3), rng.randrange(5, 30)
+
+    def is_behind(x):
+        lead = lax.pmax(x[0], "members")
+        return (x[0] < lead) & (lead < 150)
+
+    return lambda v: [lax.while_loop(is_behind, lambda x: x + stride, v[i]) % 97, v[1], v[2]]
 
 
 def _rare_callback(rng, inner, log):

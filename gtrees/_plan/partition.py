@@ -55,12 +55,11 @@ def _make(subgraph: Subgraph, shelf: Shelf, tally: Tally, may_cut: bool) -> Prog
     if (reason := subgraph.target.reason) is None:
         try:
             may_rewrite = may_cut and not subgraph.refs and not _is_placed_by_constant(subgraph)
-            if may_rewrite and (program := _attempt(subgraph, shelf, tally)):
+            flat = passes.without_unused_loops(subgraph) if may_rewrite else subgraph
+            if may_rewrite and (program := _attempt(flat, shelf, tally)):
                 return program
             if may_rewrite and "cond" in _compile.doubtful_on(subgraph.target.device):
-                flat = passes.flatten(subgraph)
-            else:
-                flat = subgraph
+                flat = passes.flatten(flat)
             return _capture_or_cut(flat, tally, piece_program if may_cut else None)
         except Uncapturable as refusal:
             reason = str(refusal)

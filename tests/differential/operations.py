@@ -6,6 +6,7 @@ rounded, and two executables must give equal results in whichever order they com
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -73,6 +74,46 @@ def _switch(a, b):
     return lax.switch(lax.rem(integers(b[-1, -1]), 5) - 1, branches, integers(a))
 
 
+def _members(a):
+    return fit(integers(a), (4, 3))
+
+
+def _batched_while(a, b):
+    """A member steps while it is behind the mean, so one that has stopped may start again."""
+
+    def catch_up(x, step):
+        def is_behind(x):
+            return 4 * (x[0] + 2) < lax.psum(x[0], "members")
+
+        return lax.while_loop(is_behind, lambda x: x + 1 + lax.rem(step, 2), x)
+
+    return jax.vmap(catch_up, axis_name="members")(_members(a), _members(b))
+
+
+def _batched_collectives(a, b):
+    """Each member makes its own number of trips, and reads from members that have stopped."""
+
+    def member(x, y):
+        def trip(i, x):
+            largest = lax.pmax(x, "members")
+            neighbour = lax.ppermute(x, "members", [(0, 1), (1, 2), (2, 3), (3, 0)])
+            x = lax.cond(largest[0] > 9, lambda: x + neighbour, lambda: _while(x[None], y[None])[0])
+            return lax.rem(x + i + lax.axis_index("members"), MODULUS)
+
+        return lax.fori_loop(0, lax.rem(y[1], 4), trip, x)
+
+    return jax.vmap(member, axis_name="members")(_members(a), _members(b))
+
+
+def _unused_carry(a, b):
+    """The inner loop feeds only a carry that no result depends on."""
+
+    def trip(i, carry):
+        return lax.rem(3 * carry[0] + i, MODULUS), _while(carry[1], carry[0])
+
+    return lax.fori_loop(0, lax.rem(integers(b[0, 0]), 4), trip, (integers(a), integers(b)))[0]
+
+
 def _long_scan(a, b):
     def step(carry, i):
         return lax.rem(3 * carry + i, MODULUS), carry[0]
@@ -125,6 +166,9 @@ OPERATIONS = {
     "while": _while,
     "switch": _switch,
     "branches in a loop": lambda a, b: _while(a, b, lambda i, x: _switch(x, x + i)),
+    "batched while with a collective in its test": _batched_while,
+    "collectives in a batched loop": _batched_collectives,
+    "a loop for an unused carry": _unused_carry,
     "Cholesky": _cholesky,
     "solve": _solve,
     "solver in a loop": lambda a, b: _while(fit(a, (4, 2)), b, lambda i, x: integers(_solve(b, x))),

@@ -22,17 +22,22 @@ def body_of_call(equation: Equation) -> Jaxpr | None:
     return params.get("call_jaxpr") if name in _CALLS else body_of_jit(equation)
 
 
+def passed_to_call(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Takes an item for each of the equation's operands, and returns those of `body_of_call`."""
+    if equation.primitive.name != "custom_linear_solve":
+        return list(operands)
+    counts = equation.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    return [*operands[first : first + counts.solve], *operands[sum(counts) :]]
+
+
 def inputs_of_call(equation: Equation, operands: Sequence[Leaf]) -> list[Leaf]:
     """Returns what `body_of_call` gets of the equation's operands, which are tracers."""
     name, params = equation.primitive.name, equation.params
-    if name == "custom_linear_solve":
-        counts = params["const_lengths"]
-        first = counts.matvec + counts.vecmat
-        return [*operands[first : first + counts.solve], *operands[sum(counts) :]]
     if name == "remat2" and params["differentiated"] and params["prevent_cse"] is not False:
         # Without the barrier XLA would keep the forward pass's values, and recompute nothing.
         return jax.lax.optimization_barrier(list(operands))
-    return list(operands)
+    return passed_to_call(equation, operands)
 
 
 class While(NamedTuple):

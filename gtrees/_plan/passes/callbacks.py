@@ -7,16 +7,14 @@ Its other outputs are then meaningless, and attempt.py has the whole subgraph ru
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ..._base import internals
 from ..._base.types import Equation, Jaxpr, Leaf
 from ..._compile import Subgraph, equations
-from ..._compile.subgraph import typed
 from .harmless import has_only_arrays
-from .rebuild import Rebuilder, can_rebuild
+from .rebuild import Rebuilder, can_rebuild, zeros_for
 
 
 def without_rare_callbacks(subgraph: Subgraph) -> Subgraph | None:
@@ -78,7 +76,7 @@ class _Remover(Rebuilder):
             self.is_complete = False
         elif not self._may_run(equation):
             if has_only_arrays(equation):
-                return lax.cond(self.state[0], functools.partial(_zeros, equation), run)
+                return lax.cond(self.state[0], functools.partial(zeros_for, equation), run)
             self.is_complete = False
         return run()
 
@@ -98,13 +96,8 @@ class _Remover(Rebuilder):
         others = [way for number, way in enumerate(ways) if number not in rare]
         if len(others) == 1:
             return others[0]()
-        zeros = functools.partial(_zeros, equation)
+        zeros = functools.partial(zeros_for, equation)
         return self.switch(index, [way if way in others else zeros for way in ways])
 
     def may_go_on(self, state: list[Leaf], wants_to: Leaf) -> Leaf:
         return lax.bitwise_and(wants_to, lax.bitwise_not(state[0]))
-
-
-def _zeros(equation: Equation) -> list[Leaf]:
-    pairs = ((each.aval, internals.physical_aval(each.aval)) for each in equation.outvars)
-    return [typed(jnp.zeros(data.shape, data.dtype), aval) for aval, data in pairs]

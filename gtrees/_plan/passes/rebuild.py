@@ -12,6 +12,7 @@ from jax import lax
 from ..._base import internals, owners
 from ..._base.types import Equation, Jaxpr, Leaf, Origin
 from ..._compile import Subgraph, equations
+from ..._compile.subgraph import typed
 from ..operations import interpret, stage, with_weak_type
 from .harmless import Harmless, has_only_arrays
 
@@ -80,7 +81,9 @@ class Rebuilder:
         if branches := internals.branches_of_cond(equation):
             return self.cond(equation, branches, operands[0], operands[1:])
         if loop := internals.parts_of_while(equation):
-            return self._while(loop, operands)
+            # JAX runs a batched test twice on each trip, and so its effects too.
+            is_tested_twice = loop.test.effects and loop.test.out_avals[0].shape
+            return None if is_tested_twice else self._while(loop, operands)
         if scan := internals.parts_of_scan(equation):
             return self._scan(scan, operands)
         return None
@@ -131,11 +134,13 @@ class Rebuilder:
                     # Trips then round as they did apart, and all carries obey the same answer.
                     goes_on, carries = lax.optimization_barrier((goes_on, carries))
                 new = self.call(loop.trip, [*for_trip, *carries])
-                is_masked = number > 0 or np.ndim(goes_on) > 0
-                if is_masked:
+                is_batched = np.ndim(goes_on) > 0
+                if number > 0 or is_batched:
                     new = [select(goes_on, each) for each in zip(carries, new, strict=True)]
                 still, carries = tested(new)
-                goes_on = lax.bitwise_and(goes_on, still) if is_masked else still
+                # A member of a batch that has stopped may start again, if its test holds a
+                # collective. Only a whole loop stays ended.
+                goes_on = still if number == 0 or is_batched else lax.bitwise_and(goes_on, still)
             return goes_on, carries
 
         def test(carry: Any) -> Leaf:
@@ -183,6 +188,12 @@ def select(index: Leaf, choices: Sequence[Leaf]) -> Leaf:
     if rank := np.ndim(index):
         index = lax.broadcast_in_dim(index, np.shape(choices[0]), range(rank))
     return lax.select_n(index, *choices)
+
+
+def zeros_for(equation: Equation) -> list[Leaf]:
+    """Returns stand-ins for the results of an equation that is not run."""
+    pairs = ((each.aval, internals.physical_aval(each.aval)) for each in equation.outvars)
+    return [typed(jnp.zeros(data.shape, data.dtype), aval) for aval, data in pairs]
 
 
 def _rounded(value: Leaf) -> Leaf:
