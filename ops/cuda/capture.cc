@@ -8,6 +8,7 @@
 
 #include "cuda/decision.h"
 #include "cuda/memory.h"
+#include "cuda/pause.h"
 #include "cuda/stream.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -68,17 +69,21 @@ CompleteCopies::~CompleteCopies() {  // NOLINT(bugprone-exception-escape)
 
 struct Capture::Handlers {
   static ffi::Error begin(CUstream stream, ffi::RemainingArgs /*results*/) try {
+    // The pause comes first, as a thread that has Python's lock may wait for the mutex.
+    begin_pause();
     const std::scoped_lock lock(armed_mutex);
-    if (armed == nullptr) return ffi::Error::Internal("gtrees: no capture is armed");
+    if (armed == nullptr) throw std::runtime_error("gtrees: no capture is armed");
     if (armed->is_rehearsal_) {
+      end_pause();
       armed->complete_copies_.emplace(context_of(stream));
       return ffi::Error::Success();
     }
-    // Relaxed, so that other threads may go on using CUDA.
+    // Relaxed, so that threads outside Python may go on using CUDA.
     GTREES_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
     armed->capturing_ = stream;
     return ffi::Error::Success();
   } catch (const std::exception& error) {
+    end_pause();
     return ffi::Error::Internal(error.what());
   }
 
@@ -108,6 +113,7 @@ struct Capture::Handlers {
     try {
       CUgraph graph = nullptr;
       GTREES_CU(cuStreamEndCapture, std::exchange(armed->capturing_, nullptr), &graph);
+      end_pause();
       armed->graph.reset(graph);
       std::vector<Address> operands;
       for (size_t i = 0; i < results.size(); ++i) {
@@ -118,6 +124,7 @@ struct Capture::Handlers {
       }
       armed->read(operands);
     } catch (...) {
+      end_pause();
       armed->error_ = std::current_exception();
     }
     return ffi::Error::Success();
@@ -142,6 +149,7 @@ void Capture::disarm() noexcept {
   if (capturing_ == nullptr) return;
   CUgraph partial = nullptr;
   driver().cuStreamEndCapture(std::exchange(capturing_, nullptr), &partial);
+  end_pause();
   const Graph discarded(partial);
 }
 
@@ -192,14 +200,6 @@ XLA_FFI_Handler* Capture::mark_handler() {
                              .RemainingArgs()
                              .Ret<ffi::AnyBuffer>());
   return kMark;
-}
-
-bool fill_if_capturing(CUstream stream, Address address) {
-  CUstreamCaptureStatus status{};
-  GTREES_CU(cuStreamIsCapturing, stream, &status);
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return false;
-  GTREES_CU(cuMemsetD8Async, address, 0, 1, stream);
-  return true;
 }
 
 XLA_FFI_Handler* reveal_stream_handler() {

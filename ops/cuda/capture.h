@@ -2,7 +2,7 @@
 //
 // The executable ends in the marker, an FFI call that takes all results. XLA initializes every
 // call before it runs any, so the marker's initialize stage can begin the capture, and its execute
-// stage end it.
+// stage end it. Python's other threads are paused in between; see pause.h.
 #pragma once
 
 #include <exception>
@@ -74,10 +74,6 @@ class Capture {
   std::optional<CompleteCopies> complete_copies_;  // During a rehearsal.
   std::exception_ptr error_;
 };
-
-// If XLA is capturing this stream, adds a fill of one byte, as XLA refuses an empty graph. Returns
-// whether it is.
-bool fill_if_capturing(CUstream stream, Address address);
 
 // An FFI call that returns the stream on which XLA runs it, as a u32[2].
 XLA_FFI_Handler* reveal_stream_handler();

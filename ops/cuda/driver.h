@@ -75,6 +75,7 @@ namespace gtrees::cuda {
   X(cuModuleLoadData)                \
   X(cuPointerGetAttribute)           \
   X(cuStreamBeginCapture)            \
+  X(cuStreamBeginCaptureToGraph)     \
   X(cuStreamCreate)                  \
   X(cuStreamDestroy)                 \
   X(cuStreamEndCapture)              \

@@ -1,5 +1,6 @@
 // The steps of a capture, for gtrees/_compile/cuda/__init__.py to drive.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -9,6 +10,8 @@
 #include "cuda/capture.h"
 #include "cuda/decision.h"
 #include "cuda/graph.h"
+#include "cuda/interlude.h"
+#include "cuda/pause.h"
 #include "python/array/dlpack.h"
 #include "python/base/device.h"
 #include "python/module.h"
@@ -37,6 +40,22 @@ void finish(cuda::Capture& capture, const std::vector<std::pair<Address, size_t>
   capture.finish(std::move(extents));
 }
 
+nb::dict bundle(cuda::Stages stages) {
+  nb::dict handlers;
+  handlers["initialize"] = capsule_of(stages.initialize);
+  handlers["execute"] = capsule_of(stages.execute);
+  return handlers;
+}
+
+// Python ends a thread that asks for the GIL while it exits, which no destructor may stand in the
+// way of. So this uses no guard.
+void with_gil(const std::function<void()>& function) {
+  if (Py_IsInitialized() == 0) return;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  function();
+  PyGILState_Release(state);
+}
+
 }  // namespace
 
 void bind_cuda(nb::module_& parent) {
@@ -49,9 +68,11 @@ void bind_cuda(nb::module_& parent) {
   module.def("end_handler", [] { return capsule_of(cuda::Capture::end_handler()); });
   module.def("mark_handler", [] { return capsule_of(cuda::Capture::mark_handler()); });
   module.def("reveal_stream_handler", [] { return capsule_of(cuda::reveal_stream_handler()); });
-  module.def("fill_if_capturing", [](uintptr_t stream, Address address) {
-    return cuda::fill_if_capturing(reinterpret_cast<CUstream>(stream), address);
-  });
+  module.def("interlude_handler", [] { return capsule_of(cuda::interlude_handler()); });
+  module.def("before_interlude_handlers", [] { return bundle(cuda::before_interlude_handlers()); });
+  module.def("after_interlude_handlers", [] { return bundle(cuda::after_interlude_handlers()); });
+  module.def("set_interlude", &cuda::set_interlude, nb::arg().none());
+  cuda::set_locker(&with_gil);
   module.def("allocation_id", [](Device& device, Address address) -> std::optional<uint64_t> {
     const cuda::ContextScope scope(stream_of(device).context());
     const auto allocation = cuda::allocation_at(address);

@@ -7,6 +7,8 @@ writes what each program compiled to into the folder that it is given.
 import json
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -17,6 +19,7 @@ from jax.experimental import topologies
 
 from gtrees._base import internals
 from gtrees._compile import Subgraph, Target, Uncapturable, cuda, equations
+from gtrees._compile.cuda import compiling, frees, gate, lowering
 
 H100 = """
     platform_name: "CUDA"
@@ -85,6 +88,26 @@ def with_an_idle_branch(i, x):
     return lax.switch(i, [lambda x: grow(x[0])[None], lambda x: x, lambda x: x.at[0].set(x[-1])], x)
 
 
+def with_two_carries(step):
+    """Only XLA's folding of the select shows that the second is not used."""
+    return lambda n, x: jnp.where(True, *lax.fori_loop(0, n, lambda _, c: step(*c), (x, -x)))
+
+
+def grow_one_of_two(x, y):
+    return lax.cond(x[0] > 0, lambda: (jnp.sort(x), grow(y)), lambda: (x, y))
+
+
+def grow_twice(x):
+    shared = jax.jit(grow)
+    return jnp.where(True, shared(x), shared(-x))
+
+
+def grow_for_the_test(x):
+    """Only the outer loop's test reads what the inner one computes."""
+    trip = lambda c: (jnp.arctan2(c[0], 2), grow(c[1]) - c[0])  # noqa: E731
+    return lax.while_loop(lambda c: c[1][1] < 5, trip, (x, x))[0]
+
+
 def scatter(x, indices, updates):
     return x.at[indices].set(updates)
 
@@ -102,6 +125,16 @@ PROGRAMS = {
     "unused loop": (lambda x: jnp.where(False, grow(x), x + 1), f32(64)),
     "unused nested loop": (lambda x: jnp.where(False, grow_by_sorting(x), x + 1), f32(64)),
     "unused switch": (lambda i, x: jnp.where(False, switch_to_a_loop(i, x), x), i32(), f32(64)),
+    "unused carry": (with_two_carries(lambda x, y: (x + 1, grow(y))), i32(), f32(64)),
+    "unused result of a branch": (with_two_carries(grow_one_of_two), i32(), f32(64)),
+    "unused call": (grow_twice, f32(64)),
+    "carry for a later trip": (
+        with_two_carries(lambda x, y: (y, grow(x))),
+        i32(),
+        f32(64),
+    ),
+    "loop for a test": (grow_for_the_test, f32(64)),
+    "loop for an index": (lambda x: lax.cond(grow(x)[1] > 0, jnp.sort, jnp.negative, x), f32(64)),
     "FFT in a short loop": (repeat(5, lambda x: jnp.fft.fft(x).real), f32(64)),
     "FFT beside a loop": (lambda x: grow(jnp.fft.fft(x).real), f32(64)),
     "idle branch": (with_an_idle_branch, i32(), f32(1, 1)),
@@ -144,7 +177,7 @@ def compile_program(name, device, folder):
             Target("f", device, False, options, (), False), trace.jaxpr, trace.donated
         )
         compiles, refusal = Compiles(), early_refusal(subgraph)
-        _, text, parameters = cuda._compile_with_marker(subgraph, device, compiles)
+        _, parameters, _, text = compiling.compile(lowering.lower(subgraph, device), compiles)
         unmarked = jax.jit(fun, out_shardings=internals.sharding_on(device)).lower(*types)
     return {
         "unmarked": unmarked.compile().as_text() if name in UNMARKED else None,
@@ -154,6 +187,24 @@ def compile_program(name, device, folder):
         "donated": [each.donated for each in parameters],
         "pointers": pointers_of_kernels(folder / name),
     }
+
+
+def compile_side_by_side(device):
+    """Lowers while a capture has the gate, and then has two threads meet inside their compiles."""
+    target, meeting = Target("f", device, False, (), (), False), threading.Barrier(2, timeout=60)
+    subgraphs = [Subgraph(target, jax.jit(f).trace(f32(8)).jaxpr) for f in (jnp.sin, jnp.tanh)]
+
+    def meet(event, *_, **__):
+        if event == "/jax/core/compile/backend_compile_duration":
+            meeting.wait()
+
+    with ThreadPoolExecutor(2) as threads:
+        with gate.capturing():
+            lowered = list(threads.map(lambda x: lowering.lower(x, device), subgraphs, timeout=60))
+        jax.monitoring.register_event_duration_secs_listener(meet)
+        texts = list(threads.map(lambda each: compiling.compile(each, Compiles()).text, lowered))
+    jax.monitoring.unregister_event_duration_listener(meet)
+    return texts
 
 
 def early_refusal(subgraph):
@@ -186,6 +237,10 @@ def main(folder):
     internals.sharding_on = internals.SingleDeviceSharding
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
     compiled = {name: compile_program(name, topology.devices[0], folder) for name in PROGRAMS}
+    compiled["side by side"] = compile_side_by_side(topology.devices[0])
+    interlude = frees.lower_interlude(topology.devices[0]).compile(frees._XLA_OPTIONS)
+    compiled["interlude"] = interlude.as_text()
+    compiled["plugin"] = internals.cuda_plugin_version()
     (folder / "compiled.json").write_text(json.dumps(compiled))
 
 

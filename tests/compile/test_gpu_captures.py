@@ -1,8 +1,11 @@
 """What a capture must survive or refuse on a real GPU."""
 
+import ctypes
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,8 @@ from checks import array, assert_plain, assert_replayed, assert_same, both, run_
 
 import gtrees
 from gtrees import _compile
+from gtrees._compile import cuda
+from gtrees._compile.cuda import frees, private, runs
 
 
 def assert_script_passes(source, **environment):
@@ -138,6 +143,109 @@ def test_no_capture_starts_while_another_thread_compiles_between_captures():
     caller.join()
     assert_same(results, [np.full(2, -2, np.float32)])
     assert fast.stats().captures == 1
+
+
+def synchronizer():
+    """Returns what synchronizes the GPU on any thread, as another library would."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    return lambda: driver.cuCtxSetCurrent(context) or driver.cuCtxSynchronize()
+
+
+def solve(x):
+    return jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(len(x)), x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fun", [lambda x: [jnp.cumsum(x + i) for i in range(8)], solve])
+def test_another_thread_synchronizes_during_captures(fun):
+    fast, plain = both(fun)
+    inputs = [sample(size, size) for size in range(2, 8)]
+    wanted, synchronize, statuses, stop = list(map(plain, inputs)), synchronizer(), [], []
+
+    def keep_synchronizing():
+        while not stop:
+            statuses.append(synchronize())
+            time.sleep(0.0005)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(keep_synchronizing)
+        try:
+            assert_same(list(map(fast, inputs)), wanted, 1e-2)
+        finally:
+            stop.append(True)
+    assert set(statuses) == {0}
+    assert (fast.stats().captures, fast.stats().compiles, fast.stats().fallbacks) == (6, 6, 0)
+
+
+@pytest.mark.gpu
+def test_a_spoilt_capture_is_repeated_on_a_new_client_without_a_compile(monkeypatch):
+    clients, run = [], runs.Runs._run
+
+    def fail_once(self, views, armed):
+        clients.append(self.private)
+        if len(clients) == 1:
+            armed.cancel()
+        return run(self, views, armed)
+
+    monkeypatch.setattr(runs.Runs, "_run", fail_once)
+    fast, plain = both(lambda x: jax.lax.while_loop(lambda x: x[0] < 9, lambda x: x + 1.25, x))
+    for seed in range(4):
+        assert_same(fast(sample(seed, 4)), plain(sample(seed, 4)))
+    assert_replayed(fast)
+    assert fast.stats().compiles == 1
+    assert clients[0] is not clients[1] is private.beside(jax.devices()[0])
+
+
+@pytest.mark.gpu
+def test_threads_compile_and_capture_their_own_functions_at_once():
+    def run(size):
+        fast, plain = both(lambda x: jnp.tanh(jnp.dot(x, x, precision="highest")).sum(0))
+        return fast, [(fast(x), plain, x) for x in (sample(i, size, size) for i in range(4))]
+
+    with ThreadPoolExecutor(4) as threads:
+        for fast, results in list(threads.map(run, range(30, 38))):
+            for got, plain, x in results:
+                assert_same(got, plain(x), 1e-3)
+            assert_replayed(fast)
+            assert fast.stats().compiles == 1
+
+
+@pytest.fixture
+def old_plugin(monkeypatch):
+    monkeypatch.setattr(frees, "can_be_put_off", lambda: False)
+
+
+@pytest.mark.usefixtures("old_plugin")
+@pytest.mark.parametrize(
+    ("fun", "has_pool", "is_safe"),
+    [
+        (jnp.sin, True, True),
+        (jnp.sin, False, False),
+        (solve, True, False),
+        (jnp.fft.fft, True, False),
+    ],
+)
+def test_an_old_plugin_captures_only_where_nothing_is_freed(fun, has_pool, is_safe, monkeypatch):
+    monkeypatch.setattr(frees, "are_pooled", lambda device: has_pool)
+    target = _compile.Target("f", jax.devices()[0], False, (), (), False)
+    subgraph = _compile.Subgraph(target, jax.jit(fun).trace(sample(0, 4)).jaxpr)
+    if is_safe:
+        assert cuda.check(subgraph) == (1, 1)
+    else:
+        with pytest.raises(_compile.Uncapturable, match=r"plugin 0\.11\.2 or later"):
+            cuda.check(subgraph)
+
+
+@pytest.mark.gpu
+@pytest.mark.always_captures
+@pytest.mark.usefixtures("old_plugin")
+def test_with_an_old_plugin_a_solver_runs_plain_between_captured_pieces():
+    fast, plain = both(lambda x: jnp.sin(solve(jnp.cos(x))))
+    for seed in range(3):
+        assert_same(fast(sample(seed, 4)), plain(sample(seed, 4)), 1e-3)
+    assert fast.stats().replays > 0 < fast.stats().fallbacks
+    assert "plugin 0.11.2 or later" in str(gtrees.explain(fast))
 
 
 @pytest.mark.gpu

@@ -7,10 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import gtrees
-from gtrees._compile.cuda import Uncapturable, hlo
+from gtrees._compile.cuda import Uncapturable, hlo, liveness
 
 ACCEPTED = [
     "diagonal",
@@ -93,6 +94,49 @@ def test_only_a_loop_whose_results_are_unused_makes_it_compile_again(compiled):
         assert compiled[name]["compiles"] == 2
     names = "while", "cond", "idle branch", "gradient of a diagonal"
     assert [compiled[name]["compiles"] for name in names] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "regions", "compiles"),
+    [
+        ("unused carry", 1, 2),
+        ("unused result of a branch", 2, 2),
+        ("unused call", 1, 2),
+        ("carry for a later trip", 2, 1),
+        ("loop for a test", 2, 1),
+        ("loop for an index", 3, 1),
+    ],
+)
+def test_just_the_loops_that_a_result_depends_on_are_left(compiled, name, regions, compiles):
+    text = compiled[name]["text"]
+    assert hlo.check(text).marks
+    assert (text.count(" while("), compiled[name]["compiles"]) == (regions, compiles)
+
+
+def test_every_program_with_marks_can_be_searched_for_unused_loops(compiled):
+    texts = [each["text"] for each in compiled.values() if isinstance(each, dict)]
+    assert all(liveness._Program.read(text) for text in texts if hlo.MARK in text)
+
+
+def test_no_loop_is_dropped_from_a_text_of_an_unknown_form(compiled):
+    text = compiled["while"]["text"]
+    text = re.sub(r"(\nENTRY (?s:.*)  ROOT %\S+ = ).*", r"\1f32[] constant(0)", text)
+    assert liveness.unused_regions(text) == {0}
+    assert not liveness.unused_regions(text.replace(" while(%", " while((s16[]) %"))
+
+
+def test_lowering_takes_no_lock_and_two_threads_compile_at_once(compiled):
+    first, second = compiled["side by side"]
+    assert " sine(" in first and " tanh(" in second
+
+
+def test_the_interlude_keeps_its_three_calls_in_order(compiled):
+    calls = re.findall(r'custom_call_target="gtrees_(\w+)"', compiled["interlude"])
+    assert calls == ["before", "interlude", "after"]
+
+
+def test_the_plugins_version_is_found(compiled):
+    assert tuple(compiled["plugin"]) == jax.__version_info__
 
 
 def test_a_region_that_xla_has_unrolled_is_refused(compiled):

@@ -56,11 +56,11 @@ def junk():
     return regions._constant(np.int32(55))
 
 
-def marked(fun, *args):
+def marked(fun, *args, dropped=()):
     """Returns the compiled function, and the role of each mark."""
     lowered = jax.jit(fresh(fun)).lower(*args)
     module = internals.module_of(lowered)
-    regions.mark(module)
+    regions.mark(module, dropped)
     module.operation.verify()
     marks = filter(is_mark, operations_named(module, "stablehlo.custom_call"))
     roles = [hlo.Role(each.attributes["backend_config"]["role"].value).name for each in marks]
@@ -109,6 +109,15 @@ def test_what_is_marked(name):
     assert roles == wanted
     for i in range(3):
         assert_same(compiled(i, sample(i, 4)), jax.jit(fun)(i, sample(i, 4)))
+
+
+def test_one_call_of_a_function_can_lose_its_loop_while_another_keeps_it():
+    inner = jax.jit(MARKS["a while"][0])
+    outer = jax.jit(lambda i, x: inner(i, x) + 1)
+    x = sample(0, 4)
+    compiled, roles = marked(lambda i, x: (outer(i, x), outer(i, -x)), 0, x, dropped={0})
+    assert roles == LOOP
+    assert_same(compiled(2, x), (outer(2, x), 1 - x))
 
 
 def test_loops_that_only_jaxs_lowering_shows_are_marked():

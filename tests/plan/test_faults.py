@@ -301,6 +301,7 @@ def test_old_driver_gets_the_plain_path_and_one_warning(tmp_path):
         """
         import gtrees
         gtrees._compile.back_ends._back_end = lambda device: gtrees._compile.cuda
+        gtrees._compile.cuda.frees.can_be_put_off = lambda: True
         for f in gtrees.jit(lambda x: x + 1), gtrees.jit(lambda x: x * 3):
             print(float(f(f(1.0))), f.stats().fallbacks, "CUDA 12.4" in str(gtrees.explain(f)))
         """,

@@ -5,6 +5,8 @@
 import functools
 import importlib
 import os
+import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -53,17 +55,30 @@ def cuda_ordinal(device: Device) -> int | None:
     return device.local_hardware_id if is_cuda else None
 
 
-def capturable_callback(callback: Callable[..., None], result: Any) -> Callable[[], Any]:
-    """A call of Python that XLA may capture. `callback` gets a context and the result's buffer."""
-    module = importlib.import_module("jax.experimental.buffer_callback")
-    return module.buffer_callback(callback, result, command_buffer_compatible=True)
+def cuda_plugin_version() -> tuple[int, ...]:
+    """Returns the release of the CUDA plugin that JAX has loaded, or () if that is not known."""
+    names = [name for name in list(sys.modules) if re.fullmatch(r"jax_plugins\.xla_cuda\d+", name)]
+    try:
+        versions = [importlib.import_module(f"{name}.version")._version for name in names]
+        return min(tuple(map(int, each.split(".")[:3])) for each in versions)
+    except (ImportError, AttributeError, ValueError):
+        return ()
 
 
 class BareExecutable:
-    """An executable without JAX's dispatch around it, on a private device."""
+    """An executable without JAX's dispatch around it, on a private device.
+
+    If it was compiled for another client's device, it is loaded on this one without a compile.
+    """
 
     def __init__(self, compiled: Any, device: Device) -> None:
-        self._execute = compiled.runtime_executable().execute_sharded
+        executable = compiled.runtime_executable()
+        if executable.client is not device.client:
+            executable = device.client.deserialize_executable(
+                executable.client.serialize_executable(executable),
+                executable_devices=xla_client.DeviceList((device,)),
+            )
+        self._execute = executable.execute_sharded
         self._constants = [put(np.asarray(x), device) for x in compiled._params.const_args]
 
     def arguments(self, arrays: Iterable[Any]) -> list[Any]:

@@ -130,7 +130,7 @@ def check(text: str) -> Needs:
     return Needs(bool(roles), has_fft or has_solver, has_fft)
 
 
-_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?: .*\n)*)", re.MULTILINE)
+COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?: .*\n)*)", re.MULTILINE)
 _CALLEE = re.compile(r"\b(?:body|to_apply|calls)=%([^ ,]+)")
 _TRIPS = re.compile(r'"known_trip_count":\s*\{\s*(?:"n":\s*"?(\d+))?')
 _WITHOUT_KERNEL = frozenset({"bitcast", "constant", "get-tuple-element", "parameter", "tuple"})
@@ -140,7 +140,7 @@ def count_kernels(text: str) -> int:
     """About how many kernels one run queues. A library's call counts as one."""
     counts: dict[str, int] = {}
     # A computation is printed after all that it calls.
-    for is_entry, name, body in _COMPUTATION.findall(text):
+    for is_entry, name, body in COMPUTATION.findall(text):
         counts[name] = sum(_kernels_of(line, counts) for line in body.splitlines())
         if is_entry:
             return counts[name]
@@ -156,27 +156,6 @@ def _kernels_of(line: str, counts: Mapping[str, int]) -> int:
         return 1
     trips = _TRIPS.search(line)
     return counts[callee[1]] * (int(trips[1] or 0) if trips else 1)
-
-
-_INNER_MARK = re.compile(rf'"{MARK}".*?\bnumber = (\d+).*?\brole = {Role.INSIDE}')
-_LOOP = re.compile(r"^ +%(\S+) = (.*) while\(.*\bbody=%([^ ,]+)", re.MULTILINE)
-_ONLY_COUNTER_AND_LINK = "(s16[], s8[])"
-
-
-def unused_regions(text: str) -> set[int]:
-    """Returns the numbers of the loops and `case`s that XLA has kept only for their marks' sake.
-
-    A region that carries nothing may be a branch that XLA has found to change nothing. Then its
-    `case` is unused only if the other branches are too.
-    """
-    bodies = {name: body for _, name, body in _COMPUTATION.findall(text)} if MARK in text else {}
-    used, unused, empty = set(), set(), set()
-    for body in bodies.values():
-        for name, shape, trip in _LOOP.findall(body):
-            if mark := _INNER_MARK.search(bodies[trip]):
-                is_used, is_empty = f"%{name})" in body, shape == _ONLY_COUNTER_AND_LINK
-                (used if is_used else empty if is_empty else unused).add(int(mark[1]))
-    return unused | (empty - used)
 
 
 def parameter_bytes(text: str) -> int:

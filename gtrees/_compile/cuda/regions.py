@@ -35,25 +35,47 @@ _FREE = frozenset(
 )
 
 
-def mark(module: Any, spared: Container[int] = ()) -> None:
+def mark(module: Any, dropped: Container[int] = ()) -> None:
     """Changes the module in place. Short loops of a known length stay, and so get unrolled.
 
-    Each `while` and `case` has a number, which its marks bear. Those that are `spared` stay too,
-    with all that is inside them.
+    Each `while` and `case` has a number, which its marks bear. Those that are `dropped` are taken
+    out, as if their regions had made no trip.
     """
     with module.context:
-        _Marker(module, spared).size_of_function("main")
+        _unshare(ir.SymbolTable(module.operation), "main", {})
+        _Marker(module, dropped).size_of_function("main")
+
+
+def _unshare(functions: Any, name: str, seen: dict[str, bool]) -> bool:
+    """Gives each call of a function with control flow a copy of its own, and so its own numbers.
+
+    One call's loop may be unused while another's is not. Returns whether this function has any.
+    """
+    has_control_flow = False
+    for operation in list(_nested(functions[name].operation)):
+        has_control_flow |= operation.name in _CONTROL_FLOW
+        if operation.name != "func.call":
+            continue
+        callee = operation.attributes["callee"].value
+        if seen.get(callee):
+            shared = functions[callee].operation
+            callee = functions.insert(shared.clone(ip=ir.InsertionPoint(shared))).value
+            operation.attributes["callee"] = ir.FlatSymbolRefAttr.get(callee)
+        if callee not in seen:
+            seen[callee] = _unshare(functions, callee, seen)
+        has_control_flow |= seen[callee]
+    return has_control_flow
 
 
 class _Marker:
     """Works from the inside out. A *size* counts operations, with each unrolled trip."""
 
-    def __init__(self, module: Any, spared: Container[int]) -> None:
-        self._functions, self._spared = ir.SymbolTable(module.operation), spared
+    def __init__(self, module: Any, dropped: Container[int]) -> None:
+        self._functions, self._dropped = ir.SymbolTable(module.operation), dropped
         self._sizes: dict[str, int] = {}
         # The key is a first block, as an operation's hash changes with its operands.
-        numbered = enumerate(_control_flow_in(module.operation))
-        self._numbers = {_blocks(each)[0]: number for number, each in numbered}
+        control_flow = (each for each in _nested(module.operation) if each.name in _CONTROL_FLOW)
+        self._numbers = {_blocks(each)[0]: number for number, each in enumerate(control_flow)}
 
     def size_of_function(self, name: str) -> int:
         if name not in self._sizes:
@@ -69,28 +91,26 @@ class _Marker:
             return self.size_of_function(operation.attributes["callee"].value)
         if name not in _CONTROL_FLOW:
             return name not in _FREE
-        # XLA can remove it only if there is no mark inside it either.
-        if (number := self._numbers.pop(_blocks(operation)[0])) in self._spared:
-            return 0
+        number = self._numbers.pop(_blocks(operation)[0])
         size = sum(map(self._size_of_block, _blocks(operation)))
         is_loop = name == "stablehlo.while"
         trips = _trip_count(operation) if is_loop else None
-        if trips is not None and costs.is_unrolled(trips, size):
+        is_dropped = number in self._dropped
+        if trips is not None and costs.is_unrolled(trips, size) and not is_dropped:
             return trips * size
         with operation.location, ir.InsertionPoint(operation):
-            results = (_loop if is_loop else _branches)(operation, number)
+            results = (_loop if is_loop else _branches)(operation, None if is_dropped else number)
         for old, new in zip(operation.results, results, strict=True):
             old.replace_all_uses_with(new)
         operation.erase()
         return size
 
 
-def _control_flow_in(operation: _Operation) -> Iterator[_Operation]:
-    if operation.name in _CONTROL_FLOW:
-        yield operation
+def _nested(operation: _Operation) -> Iterator[_Operation]:
+    yield operation
     for block in _blocks(operation):
         for inner in _operations(block):
-            yield from _control_flow_in(inner)
+            yield from _nested(inner)
 
 
 def _trip_count(loop: _Operation) -> int | None:
@@ -108,7 +128,10 @@ def _trip_count(loop: _Operation) -> int | None:
     return None
 
 
-def _loop(loop: _Operation, number: int) -> Sequence[_Value]:
+def _loop(loop: _Operation, number: int | None) -> Sequence[_Value]:
+    """Without a number it makes no trip."""
+    if number is None:
+        return list(loop.operands)
     test, trip = _blocks(loop)
 
     def tested(carries: Sequence[_Value]) -> tuple[Sequence[_Value], _Value]:
@@ -125,8 +148,11 @@ def _loop(loop: _Operation, number: int) -> Sequence[_Value]:
     return _region(Role.BEFORE_LOOP, number, *tested(list(loop.operands)), fill)
 
 
-def _branches(case: _Operation, number: int) -> Sequence[_Value]:
-    """The results are carried through one region for each branch, of which one runs, once."""
+def _branches(case: _Operation, number: int | None) -> Sequence[_Value]:
+    """The results are carried through one region for each branch, of which one runs, once.
+
+    Without a number none runs.
+    """
     (index,), blocks = case.operands, _blocks(case)
     if (known := 0 if len(blocks) == 1 else _number(index)) is not None:
         return _move_here(blocks[known if 0 <= known < len(blocks) else -1])
@@ -143,6 +169,8 @@ def _branches(case: _Operation, number: int) -> Sequence[_Value]:
         next(filter(None, choices), None) or _uninitialized(result.type)
         for result, *choices in zip(case.results, *outside, strict=True)
     ]
+    if number is None:
+        return firsts
     busy = [i for i, block in enumerate(blocks) if not all(map(_is_same, _results(block), firsts))]
     if len(busy) > 1:
         index = _barrier(index)  # All flags must come from the same value.

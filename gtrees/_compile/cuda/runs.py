@@ -14,9 +14,8 @@ from ..._base import dlpack, internals
 from ..._base.types import Device
 from ..subgraph import Input, Output, Subgraph, Uncapturable, nbytes
 from . import frees, hlo
+from .lowering import NO_LEAF
 
-NO_LEAF = -1
-"""The leaf of a parameter that is only there for XLA to write a result into."""
 _ALIGNMENT = 512
 
 # Each parameter, after its address.
@@ -24,7 +23,10 @@ _Placed = Sequence[tuple[int, Input]]
 
 
 class Runs(NamedTuple):
-    """It never runs on the user's arrays, as XLA's copies after the marker really happen."""
+    """The runs of one executable, which need the gate to themselves.
+
+    It never runs on the user's arrays, as XLA's copies after the marker really happen.
+    """
 
     subgraph: Subgraph
     executable: internals.BareExecutable

@@ -15,7 +15,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import array, assert_same, pooled, sample
+from checks import array, assert_same, count_compiles, pooled, sample
 from jax.experimental.layout import Format, Layout
 
 import gtrees
@@ -428,13 +428,19 @@ def test_choice_of_platform():
     assert list(map(internals.is_choice_of_platform, conds)) == [True, False]
 
 
-def test_capturable_callback():
-    def fill(context, result):
-        assert hasattr(type(context), "stream")
-        np.asarray(result)[...] = 7
+def test_an_executable_moves_to_another_client_without_a_compile():
+    first, second = (internals.make_inline_cpu_device() for _ in range(2))
+    argument = jax.ShapeDtypeStruct((100,), "float32", sharding=internals.sharding_on(first))
+    compiled = jax.jit(lambda x: x + sample(1, 100)).lower(argument).compile()
+    with count_compiles() as compiles:
+        (y,) = internals.BareExecutable(compiled, second)([internals.put(sample(0, 100), second)])
+    assert (y.devices(), compiles) == ({second}, [])
+    assert_same(y, sample(0, 100) + sample(1, 100))
 
-    call = internals.capturable_callback(fill, jax.ShapeDtypeStruct((1,), np.uint8))
-    assert jax.jit(call, out_shardings=internals.sharding_on(CPU))().tolist() == [7]
+
+@pytest.mark.gpu
+def test_cuda_plugin_version():
+    assert internals.cuda_plugin_version() == jax.__version_info__
 
 
 def test_names_that_jax_extend_also_has():

@@ -1,0 +1,84 @@
+"""The third stage: from XLA's executable to a launcher. ops/cuda/capture.h has the other half."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+
+from ... import _ops
+from ..._base import internals
+from .. import outline
+from ..launcher import Capture, make_launcher
+from ..subgraph import Output, nbytes
+from . import gate, hlo, overlap, private
+from .compiling import Compiled
+from .runs import Runs
+
+_MAX_ATTEMPTS = 3
+
+
+class _Caught(NamedTuple):
+    """Two captures of an executable, whose kernels last as long as it does."""
+
+    executable: internals.BareExecutable
+    captures: list[Any]
+    outputs: list[Output]
+
+
+def capture(compiled: Compiled, device: _ops.Device) -> Capture:
+    """Raises `Uncapturable`, or the error of XLA or of the extension."""
+    subgraph, needs = compiled.subgraph, hlo.check(compiled.text)
+    executable, (first, second), outputs = _catch(compiled, needs, device)
+    scratch_size = compiled.program.memory_analysis().temp_size_in_bytes
+    graph = _ops.cuda.CapturedGraph(device, first, second, scratch_size, needs.workspaces)
+    sizes = [*(nbytes(each.aval) for each in (*subgraph.inputs, *outputs)), graph.scratch_size]
+    footprints = graph.footprints()
+    lanes = overlap.rearrange(footprints, hlo.kernels(compiled.text), sizes, len(subgraph.inputs))
+    if lanes:
+        graph.rearrange(*lanes)
+    launcher = make_launcher(
+        subgraph,
+        device,
+        subgraph.inputs,
+        dict(enumerate(outputs)),
+        executable=graph,
+        scratch_size=graph.scratch_size,
+        keep_alive=executable,
+    )
+    summary = _summary([each.name for each in footprints], lanes is not None, graph.scratch_size)
+    parts = list(outline.of_control_flow(subgraph.live.jaxpr)) if needs.marks else []
+    return Capture(launcher, summary, parts=parts)
+
+
+def _catch(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _Caught:
+    """Repeats a capture that fails, with the same executable.
+
+    Another thread may have spoilt it by synchronizing the GPU, or held it up until it was
+    cancelled. XLA reports that like any other failure.
+    """
+    for _ in range(_MAX_ATTEMPTS - 1):
+        with contextlib.suppress(RuntimeError):
+            return _catch_once(compiled, needs, device)
+    return _catch_once(compiled, needs, device)
+
+
+def _catch_once(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _Caught:
+    with gate.capturing():
+        own = private.beside(device.jax_device)
+        executable = internals.BareExecutable(compiled.program, own)
+        runs = Runs(compiled.subgraph, executable, needs, device, own)
+        try:
+            return _Caught(executable, *runs.capture_twice(compiled.parameters))
+        except jax.errors.JaxRuntimeError as error:
+            if not internals.Complaint.OUT_OF_MEMORY.is_in(error):
+                private.retire(device.jax_device)
+            raise
+
+
+def _summary(names: list[str], has_lanes: bool, scratch_size: int) -> str:
+    kernels = sum(name not in overlap.BOUNDARIES for name in names)
+    parts = [f"{kernels} kernels {'overlapped' if has_lanes else 'in a chain'}"]
+    for name, one, many in (("<loop>", "loop", "loops"), ("<branch>", "branch", "branches")):
+        if count := names.count(name):
+            parts.append(f"{count} {one if count == 1 else many} on the GPU")
+    return ", ".join([*parts, f"{scratch_size} bytes of scratch"])
