@@ -6,13 +6,16 @@ from typing import Any, overload
 
 import equinox
 
-from ._api.modules.filtering import FilterJit
+from ._api.modules.filtering import FilterJit, forget_functions
+from ._base.libraries.equinox import on_clear_caches
 
 __all__ = ["filter_jit"]
 
 _equinox_jit = equinox.filter_jit
 _DONATIONS = ("all", "all-except-first", "warn", "warn-except-first", "none")
 _REFUSED = ("static_argnums", "static_argnames", "donate_argnums", "in_shardings", "out_shardings")
+
+on_clear_caches(forget_functions)
 
 
 @overload

@@ -38,7 +38,7 @@ def equinox_call(own: Callable[..., Any], error_type: type[Exception]) -> Callab
         if shortcuts is None or inner._planner.options != equinox.JIT_OPTIONS:
             return own(wrapper, *args, **kwargs)
         if (shortcut := shortcuts.get(donate)) is None:
-            shortcut = shortcuts[donate] = FilterShortcut(own, inner.__name__, donate, error_type)
+            shortcut = shortcuts[donate] = FilterShortcut(own, inner, donate, error_type)
         if not shortcut.takes(args):
             return own(wrapper, *args, **kwargs)
         return shortcut(parts, args, kwargs)

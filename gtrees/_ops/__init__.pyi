@@ -388,8 +388,16 @@ class Part(enum.Enum):
 
     SEEN = 10
 
+def shared_leaves(leaves: tuple, positions: tuple) -> list:
+    """
+    Returns the positions of the leaves that more may reach than the tuple and one owner.
+    """
+
+def note_own_copy(array: Any) -> None:
+    """Tells `shared_leaves` that the array shares its memory with no other."""
+
 class ObjectReader:
-    def __init__(self, describe: Any, make_form: Any, containers_hold_statics: bool, static_positions: Sequence[int], static_names: Any, donated_positions: Sequence[int], donated_names: Any) -> None:
+    def __init__(self, describe: Any, make_form: Any, containers_hold_statics: bool, opens_statics: bool, static_positions: Sequence[int], static_names: Any, donated_positions: Sequence[int], donated_names: Any) -> None:
         """
         `describe` gives a class's layout. `make_form` takes a new form's parts and values, the args and kwargs that have it, and their kept and donated leaves.
         """

@@ -84,3 +84,17 @@ def test_flaxs_wrapper_calls_one_jitted_function(nnx, graph):
     wrapper(variable := nnx.Param(1.0))
     assert (jax.tree.leaves(calls), variable.get_value()) == ([1.0 if graph else 2.0], 2.0)
     assert libraries.flax.is_in_graph_mode(wrapper) is graph
+
+
+@pytest.mark.parametrize(("graph", "updates"), [(True, True), (True, False), (False, False)])
+def test_which_of_flaxs_wrappers_renew_an_untouched_array(nnx, graph, updates):
+    wrapper = nnx.jit(lambda variable: None, graph=graph, graph_updates=updates)
+    wrapper(variable := nnx.Param(old := jnp.ones(2)))
+    assert libraries.flax.renews_every_array(wrapper) is (variable.get_raw_value() is not old)
+
+
+def test_equinox_calls_what_is_listed_as_a_cache():
+    calls = []
+    libraries.equinox.on_clear_caches(lambda: calls.append(1))
+    eqx.clear_caches()
+    assert calls == [1]

@@ -91,6 +91,40 @@ def test_flax_gives_every_variable_a_new_array():
     assert compare(program)[1].calls == 2
 
 
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_containers_that_grow_between_calls_cost_no_trace(mode, rewrites):
+    def program():
+        layer, traces = Layer(), []
+        layer.bare, layer.history, layer.nested = X if rewrites else None, [], ({"losses": []},)
+        history = layer.history
+
+        @nnx.jit(**mode)
+        def step(layer):
+            traces.append(1)
+            layer.w[...] *= 2
+            if rewrites:
+                layer.bare = layer.bare + 1
+            return layer.w[...].sum() + len(layer.history)
+
+        for count in range(6):
+            loss = step(layer)
+            layer.history.append(float(loss))
+            layer.nested[0]["losses"].append(count)
+        return traces, layer.history is history, layer.history, layer.nested, layer.bare
+
+    wanted, counts = compare(program)
+    assert wanted[0] == "returned"
+    assert (counts.calls, counts.fallbacks) == (6, 0)
+    assert counts.traces <= 1 + rewrites  # Flax sorts the attributes when it first rewrites them.
+
+
+def flax_list_changed_inside_the_function():
+    layer, step = Layer(), nnx.jit(lambda a: a.notes.append(len(a.notes)), **MODES["graph"])
+    layer.notes = []
+    return [(step(layer), list(layer.notes)) for _ in range(3)]
+
+
 def flax_methods_and_stages():
     traces = []
 
@@ -183,6 +217,19 @@ def equinox_caches_cleared():
     return results
 
 
+def equinox_wrapper_from_before_the_caches_were_cleared():
+    def f(x):
+        return x * gain
+
+    gain, old = 1, eqx.filter_jit(f)
+    results = [jax.jit(old)(X)]
+    eqx.clear_caches()
+    gain = 2
+    results += [old(X), old(X[:2])]
+    gain = 3
+    return [*results, eqx.filter_jit(f)(X), eqx.filter_jit(f)(X[:2])]
+
+
 def equinox_compiler_options():
     options = {"xla_embed_ir_in_executable": True}
     return eqx.filter_jit(lambda x: x + 1, compiler_options=options)(X)
@@ -199,11 +246,13 @@ def equinox_without_jit():
         flax_methods_and_stages,
         flax_changes_of_structure,
         flax_cached_partial,
+        flax_list_changed_inside_the_function,
         flax_cache_cleared,
         equinox_methods_and_stages,
         equinox_wrappers_as_pytrees,
         equinox_statics_and_traces,
         equinox_caches_cleared,
+        equinox_wrapper_from_before_the_caches_were_cleared,
         equinox_compiler_options,
     ],
 )

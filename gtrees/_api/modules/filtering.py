@@ -1,6 +1,5 @@
 """Runs a function whose arrays are traced, and whose other arguments and results are static."""
 
-import contextlib
 import functools
 import inspect
 import logging
@@ -33,6 +32,18 @@ _of_functions = weakref.WeakKeyDictionary()
 _of_other_callables: dict[Hashable, Function] = {}
 
 
+def forget_functions() -> None:
+    """Makes later wrappers trace afresh. Those that exist keep their traces, as Equinox's do."""
+    _of_functions.clear()
+    _of_other_callables.clear()
+
+
+def _unhush(filters: list[Any]) -> None:
+    # The filters may have been reset meanwhile.
+    if _UNUSED_DONATIONS in filters:
+        filters.remove(_UNUSED_DONATIONS)
+
+
 class _Filtering(Wrapper):
     """Calls a function of `Filtered` arguments, with Equinox's warnings and errors."""
 
@@ -44,9 +55,7 @@ class _Filtering(Wrapper):
     def _call(self, arguments: Args) -> Any:
         counters = self._function._planner.counters
         fallbacks = counters.fallbacks
-        # `warnings.catch_warnings` would take longer than the rest of a small call.
-        quiet: Any = warnings.filters if self._is_quiet else []
-        quiet.insert(0, _UNUSED_DONATIONS)
+        filters = self._hush()
         _CALLBACK_FILTERS.append(equinox.is_worth_logging)
         try:
             result = self._function(*arguments)
@@ -61,8 +70,19 @@ class _Filtering(Wrapper):
             raise self._error_type(message) from None
         finally:
             _CALLBACK_FILTERS.remove(equinox.is_worth_logging)
-            if _UNUSED_DONATIONS in quiet:
-                quiet.remove(_UNUSED_DONATIONS)
+            _unhush(filters)
+
+    def _hush(self) -> list[Any]:
+        """Ignores the warning of unused donations, if asked to. Returns the list for `_unhush`.
+
+        `warnings.catch_warnings` would undo what other threads do to the filters meanwhile, and
+        take longer than the rest of a small call.
+        """
+        if not self._is_quiet:
+            return []
+        filters: Any = warnings.filters
+        filters.insert(0, _UNUSED_DONATIONS)
+        return filters
 
     def _filtered(self, args: Args, kwargs: Kwargs) -> Args:
         first, args = (Filtered(args[:1]), args[1:]) if self._keeps_first else (None, args)
@@ -77,13 +97,15 @@ class FilterShortcut(_Filtering):
     """
 
     def __init__(
-        self, call: Callable[..., Any], name: str, donate: str, error_type: type[Exception]
+        self, call: Callable[..., Any], inner: Function, donate: str, error_type: type[Exception]
     ) -> None:
+        jitted = weakref.ref(inner)  # That holds this shortcut.
+
         def traced(parts: Filtered, first: Any, args: Filtered, kwargs: Any) -> Filtered:
-            wrapper = equinox.wrapper_from(parts.tree, donate)
+            wrapper = equinox.wrapper_from(parts.tree, donate, jitted())
             return _apply(functools.partial(call, wrapper), first, args, kwargs)
 
-        traced.__name__ = traced.__qualname__ = name
+        traced.__name__ = traced.__qualname__ = inner._planner.name
         adapter = Titled("eqx.filter_jit", acts_as_jax=True)
         planner = Planner(traced, _donation(donate != "none"), None, adapter)
         super().__init__(Function(planner), donate, error_type)
@@ -131,10 +153,11 @@ class FilterJit(_Filtering):
     def precompile(self, /, *args: Any, **kwargs: Any) -> None:
         """Traces, compiles and captures for these arrays or `jax.ShapeDtypeStruct`s."""
         stand_ins = jax.tree.map(precompile.stand_in, (args, kwargs))
-        with warnings.catch_warnings() if self._is_quiet else contextlib.nullcontext():
-            if self._is_quiet:
-                warnings.filterwarnings("ignore", _UNUSED_DONATIONS[1].pattern)
+        filters = self._hush()
+        try:
             self._function.precompile(*self._arguments(*stand_ins))
+        finally:
+            _unhush(filters)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._own(self.__wrapped__).lower(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._base import internals
 from ..._base.libraries import flax
@@ -11,6 +11,13 @@ from ..._base.types import Leaf
 from ..._ops import Part
 
 _MAX_CHANGES_NAMED = 3
+
+
+class Holder(NamedTuple):
+    """The attribute that holds a leaf, in the module or Variable with this index."""
+
+    owner: int
+    name: str
 
 
 class Form:
@@ -22,6 +29,7 @@ class Form:
         """Why calls of this form must take Flax's own path."""
         self.leaf_names: list[str] = []
         self.statics: dict[str, Any] = {}
+        self.holders: list[Holder | None] = []
 
     def difference_from(self, old: "Form") -> str | None:
         """Names the static values that both forms have, and that differ."""
@@ -42,13 +50,15 @@ class Copy:
     ) -> None:
         self._parts, self._values = iter(form.parts), iter(form.values)
         self._leaves = iter(kept), iter(donated)
-        self._owner: int | None = None
+        self._holder: Holder | None = None
         self._containers: list[tuple[Any, list[int], Any]] = []
         self._metadata: list[tuple[Any, list[int], Any]] = []
         self.objects: list[Any] = []
         """Its modules and Variables, in the order in which the extension lists the real ones."""
         self.donors: set[int] = set()
         """The indices of the objects that hold a donated array themselves."""
+        self.holders: list[Holder | None] = []
+        """Where each kept leaf is, or None if it is in no object."""
         self.leaf_names: tuple[list[str], list[str]] = [], []
         """The paths of the kept leaves, and of the donated."""
         self.statics: dict[str, Any] = {}
@@ -68,8 +78,10 @@ class Copy:
         match part:
             case Part.LEAF:
                 self.leaf_names[count].append(path)
-                if count and self._owner is not None:
-                    self.donors.add(self._owner)
+                if not count:
+                    self.holders.append(self._holder)
+                elif self._holder is not None:
+                    self.donors.add(self._holder.owner)
                 return next(self._leaves[count])
             case Part.STATIC:
                 self.statics[path] = value = next(self._values)
@@ -95,15 +107,18 @@ class Copy:
 
     def _object(self, part: Part, count: int, path: str) -> Any:
         """It is listed before its contents, which may refer back to it."""
-        outer, self._owner = self._owner, len(self.objects)
+        outer, index = self._holder, len(self.objects)
         self.objects.append(new := object.__new__(next(self._values)))
         if part is Part.OBJECT:
-            vars(new).update(self._items(count, path, ".{}"))
+            for name in (next(self._values) for _ in range(count)):
+                self._holder = Holder(index, name)
+                vars(new)[name] = self._build(f"{path}.{name}")
         else:
+            self._holder = Holder(index, flax.VALUE)
             metadata = self._build(path)
             self._metadata.append(self._containers.pop())  # Only the Variable holds it.
             flax.fill_variable(new, metadata, self._build(path))
-        self._owner = outer
+        self._holder = outer
         return new
 
     def _children(self, count: int, path: str) -> list[Any]:

@@ -25,6 +25,7 @@ from ..function import Function
 from ..planner import Planner
 from . import updates
 from .forms import Copy, Form
+from .unsharing import unshare
 from .wrapper import Titled, Wrapper
 
 _DECORATOR = "gtrees.nnx.jit"
@@ -74,10 +75,12 @@ class _Reading(Wrapper):
         selecting: Jitted = internals.jax_jit(fun, **self._some(_SELECTING))
         self._parameters = Parameters(selecting)
         self._latest: Form | None = None
+        self._renews = self._refusal is None and flax.renews_every_array(wrapper)
         self._reader = _ops.ObjectReader(
             flax.object_layout_of,
             self._make_form,
             self._refusal is None and flax.is_in_graph_mode(wrapper),
+            not adapter.acts_as_jax,
             self._parameters.positions,
             self._parameters.names,
             internals.donated_positions(selecting),
@@ -98,6 +101,8 @@ class _Reading(Wrapper):
             form.refusal = "it changes a list or a dictionary in place"
         else:
             self._reader.write(objects, outcome.indices, outcome.values)
+            if self._renews and (shared := _ops.shared_leaves(kept, outcome.untouched)):
+                unshare([(form.holders[i], kept[i]) for i in shared], objects)
             graph = outcome.graph
             return outcome.result if graph is None else updates.rebuild(outcome, graph, objects)
         return self._call(args, kwargs)
@@ -129,6 +134,7 @@ class _Reading(Wrapper):
         if form.refusal is None:
             made = Copy(form, self._parameters, kept, donated)
             form.leaf_names, form.statics = [*made.leaf_names[0], *made.leaf_names[1]], made.statics
+            form.holders = made.holders
             self._function._planner.adapter.cause = self._latest and form.difference_from(
                 self._latest
             )

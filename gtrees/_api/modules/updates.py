@@ -38,6 +38,8 @@ class Outcome:
     indices: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     """Which Variable takes each value."""
     graph: Graph | None = dataclasses.field(metadata={"static": True})
+    untouched: tuple[int, ...] = dataclasses.field(metadata={"static": True}, default=())
+    """The positions of the kept leaves that stay in their objects."""
 
 
 def observe(call: Callable[..., PyTree], copy: Copy) -> Outcome:
@@ -46,14 +48,14 @@ def observe(call: Callable[..., PyTree], copy: Copy) -> Outcome:
     variables = {i: each for i, each in enumerate(objects) if flax.is_variable(type(each))}
     old_values = {i: jax.tree.flatten(each.get_raw_value()) for i, each in variables.items()}
     old_statics, old_holdings = flax.snapshot(objects)
-    old_containers = _static_containers(objects)
+    old_containers = _static_containers(copy)
     result = call(*copy.args, **copy.kwargs)
     if copy.has_changed_container():
         raise ChangesContainer
     statics, holdings = flax.snapshot(objects)
     is_alike = statics == old_statics and _are_same(holdings, old_holdings)
     if not is_alike or copy.has_changed_metadata() or not copy.donors <= variables.keys():
-        now = _static_containers(objects)
+        now = _static_containers(copy)
         left = tuple(place for place, old in old_containers.items() if now.get(place) is old)
         return _outcome(result, objects, {}, rewrites=True, containers=left)
     values = {
@@ -61,7 +63,9 @@ def observe(call: Callable[..., PyTree], copy: Copy) -> Outcome:
         for i, each in variables.items()
         if i in copy.donors or _has_changed(each.get_raw_value(), *old_values[i])
     }
-    return _outcome(result, objects, values, rewrites=False)
+    holders = enumerate(copy.holders)
+    untouched = tuple(i for i, holder in holders if holder and holder.owner not in values)
+    return dataclasses.replace(_outcome(result, objects, values, False), untouched=untouched)
 
 
 def rebuild(outcome: Outcome, graph: Graph, objects: tuple[Any, ...]) -> PyTree:
@@ -75,17 +79,19 @@ def rebuild(outcome: Outcome, graph: Graph, objects: tuple[Any, ...]) -> PyTree:
     return graph.structure.unflatten([next(nodes) if leaf is None else leaf for leaf in leaves])
 
 
-def _static_containers(objects: Sequence[Any]) -> dict[tuple[int, str], Any]:
+def _static_containers(copy: Copy) -> dict[tuple[int, str], Any]:
+    unopened = set(map(id, copy.statics.values()))
+
     def is_static(container: Any) -> bool:
         leaves = jax.tree.leaves(container, is_leaf=flax.is_object)
         return not any(isinstance(x, jax.Array) or flax.is_object(x) for x in leaves)
 
     return {
         (index, name): value
-        for index, each in enumerate(objects)
+        for index, each in enumerate(copy.objects)
         if not flax.is_variable(type(each))
         for name, value in vars(each).items()
-        if type(value) in (list, dict, tuple) and is_static(value)
+        if type(value) in (list, dict, tuple) and (id(value) in unopened or is_static(value))
     }
 
 

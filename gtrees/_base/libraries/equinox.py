@@ -6,7 +6,7 @@ tests/base/test_library_internals.py pins what is assumed of each.
 import dataclasses
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._ops import LayoutKind
@@ -86,16 +86,23 @@ def contents_of(wrapper: Any) -> tuple[Any, Any, str]:
     return fields["_cached"], (fields["_dynamic_fun"], fields["_static_fun"]), donate
 
 
-def wrapper_from(parts: Any, donate: str) -> Any:
-    """Is the opposite of `contents_of`. Equinox finds the same jitted function again."""
+def wrapper_from(parts: Any, donate: str, jitted: Any) -> Any:
+    """Is the opposite of `contents_of`."""
     module = _module("equinox._jit")
-    return module.filter_jit(module.hashable_combine(*parts), donate=donate)
+    wrapper = module.filter_jit(module.hashable_combine(*parts), donate=donate)
+    # Equinox finds another jitted function if its caches have been cleared since.
+    object.__setattr__(wrapper, "_cached", jitted)
+    return wrapper
+
+
+def on_clear_caches(clear: Callable[[], None]) -> None:
+    """Has `eqx.clear_caches` call `clear`, in any version that lists its caches."""
+    getattr(sys.modules.get("equinox._caches"), "cache_clears", []).append(clear)
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """Whether a record is about anything but a failed check, which is raised anyway."""
-    error = record.exc_info and record.exc_info[1]
-    return f"{type(error).__name__}: " != _ERROR_MARK
+    """Whether Equinox lets a record through. It drops that of a callback, whose error is raised."""
+    return record.getMessage() != "jax.pure_callback failed"
 
 
 def failed_check(error: Exception) -> str | None:

@@ -198,3 +198,8 @@ def pending_cache() -> Callable[[], Any]:
 
 def is_in_graph_mode(wrapper: Any) -> bool:
     return getattr(wrapper, "graph", True)
+
+
+def renews_every_array(wrapper: Any) -> bool:
+    """Whether a call gives its objects new arrays in place of those that it leaves alone, too."""
+    return isinstance(wrapper, _module("nnx.transforms.compilation").JitWrapped)

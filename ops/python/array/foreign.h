@@ -26,6 +26,7 @@ struct Foreign {
   bool committed = false;
   std::optional<Address> address;
   bool reuse_is_ordered = false;  // See Queue::orders_reuse_of.
+  bool is_own_copy = false;       // Whether gtrees made it, so that it shares no other's memory.
 };
 
 }  // namespace gtrees::python

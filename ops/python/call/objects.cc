@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "python/array/foreign.h"
 #include "python/base/exit.h"
 #include "python/base/recycler.h"
 #include "python/base/slots.h"
@@ -25,6 +26,30 @@ nb::object take_tuple(std::vector<nb::object>& items) {
   return tuple;
 }
 
+// Whether the array has more references than these, or may share its memory with another.
+bool is_shared(nb::handle leaf, Py_ssize_t references) {
+  if (Py_REFCNT(leaf.ptr()) > references) return true;
+  if (Py_TYPE(leaf.ptr()) == Array::type) return false;
+  if (has_type(leaf, jax().key_array)) return is_shared(nb::getattr(leaf, jax().key_data_name), 2);
+  const Foreign* foreign = has_type(leaf, jax().true_array) ? Foreign::find(leaf) : nullptr;
+  return foreign == nullptr || !foreign->is_own_copy;
+}
+
+nb::list shared_leaves(const nb::tuple& leaves, const nb::tuple& positions) {
+  nb::list shared;
+  for (const nb::handle position : positions) {
+    const nb::handle leaf = PyTuple_GetItem(leaves.ptr(), PyLong_AsSsize_t(position.ptr()));
+    if (!leaf.is_valid()) throw nb::python_error();
+    if (is_shared(leaf, 2)) shared.append(position);
+  }
+  return shared;
+}
+
+void note_own_copy(nb::handle array) {
+  if (has_type(array, jax().key_array)) note_own_copy(nb::getattr(array, jax().key_data_name));
+  if (has_type(array, jax().true_array)) Foreign::of(array).is_own_copy = true;
+}
+
 // Some of a function's parameters.
 struct Selection {
   bool has(Py_ssize_t position, Py_ssize_t count) const {
@@ -40,11 +65,11 @@ struct Selection {
 // Reads the arguments of one function, and remembers their latest forms. Guarded by the GIL.
 class ObjectReader {
  public:
-  ObjectReader(nb::object describe, nb::object make_form, bool containers_hold_statics,
-               Selection statics, Selection donated)
+  ObjectReader(nb::object describe, nb::object make_form, Mode mode, Selection statics,
+               Selection donated)
       : describe_(std::move(describe)),
         make_form_(std::move(make_form)),
-        role_in_containers_(containers_hold_statics ? Role::kEither : Role::kLeaf),
+        mode_(mode),
         statics_(std::move(statics)),
         donated_(std::move(donated)) {}
 
@@ -120,7 +145,7 @@ class ObjectReader {
 
   // Returns nothing if they cannot be checked.
   std::optional<Form> form_of(Contents& contents, const nb::tuple& args, const nb::dict& kwargs) {
-    Reading reading(contents, layouts_, describe_, role_in_containers_);
+    Reading reading(contents, layouts_, describe_, mode_);
     const auto role = [](bool is_static) { return is_static ? Role::kStatic : Role::kLeaf; };
     const Py_ssize_t count = PyTuple_Size(args.ptr());
     reading.add(Part::kTuple, count);
@@ -177,7 +202,7 @@ class ObjectReader {
   }
 
   nb::object describe_, make_form_;
-  Role role_in_containers_;
+  Mode mode_;
   Selection statics_, donated_;
   Layouts layouts_;
   std::vector<std::shared_ptr<Entry>> entries_;  // The one used last comes first.
@@ -199,20 +224,25 @@ void bind_objects(nb::module_& module) {
       .value("VARIABLE", Part::kVariable)
       .value("RECORD", Part::kRecord)
       .value("SEEN", Part::kSeen);
+  module.def(
+      "shared_leaves", &shared_leaves, "leaves"_a, "positions"_a,
+      "Returns the positions of the leaves that more may reach than the tuple and one owner.");
+  module.def("note_own_copy", &note_own_copy, "array"_a,
+             "Tells `shared_leaves` that the array shares its memory with no other.");
   nb::class_<ObjectReader>(module, "ObjectReader", collected<ObjectReader>())
       .def(
           "__init__",
           [](ObjectReader* self, nb::object describe, nb::object make_form,
-             bool containers_hold_statics, std::vector<Py_ssize_t> static_positions,
-             nb::object static_names, std::vector<Py_ssize_t> donated_positions,
-             nb::object donated_names) {
-            new (self)
-                ObjectReader(std::move(describe), std::move(make_form), containers_hold_statics,
-                             {std::move(static_positions), std::move(static_names)},
-                             {std::move(donated_positions), std::move(donated_names)});
+             bool containers_hold_statics, bool opens_statics,
+             std::vector<Py_ssize_t> static_positions, nb::object static_names,
+             std::vector<Py_ssize_t> donated_positions, nb::object donated_names) {
+            const Mode mode{containers_hold_statics ? Role::kEither : Role::kLeaf, opens_statics};
+            new (self) ObjectReader(std::move(describe), std::move(make_form), mode,
+                                    {std::move(static_positions), std::move(static_names)},
+                                    {std::move(donated_positions), std::move(donated_names)});
           },
-          "describe"_a, "make_form"_a, "containers_hold_statics"_a, "static_positions"_a,
-          "static_names"_a, "donated_positions"_a, "donated_names"_a,
+          "describe"_a, "make_form"_a, "containers_hold_statics"_a, "opens_statics"_a,
+          "static_positions"_a, "static_names"_a, "donated_positions"_a, "donated_names"_a,
           "`describe` gives a class's layout. `make_form` takes a new form's parts and values, "
           "the args and kwargs that have it, and their kept and donated leaves.")
       .def("read", &ObjectReader::read, "args"_a, "kwargs"_a,

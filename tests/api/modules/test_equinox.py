@@ -2,8 +2,10 @@
 
 import dataclasses
 import gc
+import logging
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -204,3 +206,46 @@ def test_a_static_argument_that_is_changed_in_place():
     for setting.scale in (1.0, 1.0, 2.0, 2.0):
         assert_same(ours(X, setting), X * setting.scale)
     assert (ours.stats().traces, ours.stats().fallbacks) == (2, 0)
+
+
+@pytest.mark.parametrize("wrap", [fresh, jax.tree_util.Partial], ids=["function", "other callable"])
+def test_clear_caches_reaches_later_wrappers_only(wrap):
+    def run(decorator):
+        gain = 1.0
+        fun = wrap(lambda x: x * gain)
+        old = decorator(fun)
+        results, gain = [old(X)], 2.0
+        results.append(decorator(fun)(X))
+        eqx.clear_caches()
+        return [*results, old(X), (new := decorator(fun))(X), new(-X)], new
+
+    got, ours = run(filter_jit)
+    assert (ours.stats().traces, ours.stats().calls, ours.stats().fallbacks) == (1, 2, 0)
+    assert_same(got, run(eqx.filter_jit)[0])
+    assert_same(got, [X, X, X, 2 * X, -2 * X])
+
+
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_a_quiet_call_leaves_other_threads_their_warnings_filters_and_log(is_ahead, caplog):
+    def meanwhile():
+        warnings.warn("a corrupt sample", stacklevel=1)
+        warnings.filterwarnings("error", "added meanwhile")
+        logging.getLogger("jax._src.callback").error("jax.io_callback failed")
+
+    def fun(x):
+        with ThreadPoolExecutor() as threads:
+            threads.submit(meanwhile).result()
+        return x.sum()
+
+    ours = filter_jit(fun, donate="all")
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        before = list(warnings.filters)
+        (ours.precompile if is_ahead else ours)(jnp.array(X))
+        added, *others = warnings.filters
+    assert [str(each.message) for each in heard] == ["a corrupt sample"]
+    assert (added[1].pattern, others) == ("added meanwhile", before)
+    assert caplog.messages == ["jax.io_callback failed"]
+    assert not logging.getLogger("jax._src.callback").filters
+    assert_same(ours(jnp.array(X)), X.sum())
+    assert (ours.stats().traces, ours.stats().fallbacks) == (1, 0)

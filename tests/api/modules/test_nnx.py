@@ -10,8 +10,9 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from checks import array, assert_plain, assert_replayed, assert_same, python_frames
+from checks import array, assert_plain, assert_replayed, assert_same, pooled, python_frames
 
 import gtrees
 
@@ -434,3 +435,51 @@ def test_saving_and_restoring_with_orbax(tmp_path):
     ours(layer)
     assert_same(layer.w[...], array(0, 3) + 2)
     assert ours.stats().fallbacks == 0
+
+
+@in_each_mode
+def test_a_model_shares_a_numpy_buffer_for_as_long_as_under_flax(mode):
+    def run(decorator):
+        layer, buffer = Layer(0), np.zeros(3, np.float32)
+        layer.w, layer.bare = nnx.Param(buffer), nnx.data(buffer)
+        evaluate = decorator(lambda layer: layer.w.get_value() + 2 * layer.bare, **mode)
+        results = [jax.block_until_ready(evaluate(layer))]
+        for _ in range(3):
+            buffer += 7
+            results.append(jax.block_until_ready(evaluate(layer)))
+        return evaluate, results
+
+    ours, results = run(jit)
+    assert_same(results, run(nnx.jit)[1])
+    assert_replayed(ours)
+    assert ours.stats().traces == 1
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: array(0, 3), lambda: pooled(array(0, 3)), lambda: jax.random.key(0)]
+)
+def test_a_snapshot_from_before_a_call_survives_a_later_donation(make):
+    evaluate = jit(lambda layer: layer.count[...] + 1, **MODES["graph"])
+    donate = jit(lambda layer: bump(layer.count), donate_argnums=0, **MODES["graph"])
+    layer, snapshots = Layer(0), []
+    layer.w, layer.count = nnx.Variable(make()), nnx.Variable(jnp.zeros(()))
+    for count in range(1, 5):
+        evaluate(layer)
+        snapshots.append(layer.w.get_value())
+        assert float(evaluate(layer)) == count
+        donate(layer)
+    assert_same([*snapshots, layer.w.get_value()], [make()] * 5)
+    assert_replayed(evaluate)
+
+
+def test_arrays_that_only_their_model_holds_are_copied_once_at_most(monkeypatch):
+    ours, model, copies = jit(lambda m: m(X), **MODES["graph"]), Model(), []
+    model.frozen = nnx.Param(pooled(X))
+    address = model.frozen.get_value().unsafe_buffer_pointer()
+    ours(model)
+    monkeypatch.setattr("gtrees._api.modules.objects.unshare", lambda *args: copies.append(args))
+    for _ in range(4):
+        ours(model)
+    assert (copies, model.frozen.get_value().unsafe_buffer_pointer()) == ([], address)
+    assert isinstance(model.number, jax.Array)
+    assert_replayed(ours)
