@@ -96,6 +96,8 @@ HOST_TYPES = (bool, int, float, complex, np.generic, np.ndarray)
 def to_jax(tree: T) -> T:
     """Returns the same tree with JAX's own arrays, for code that checks an array's exact type.
 
+    They keep their values when the results that they were made from are donated.
+
     >>> y = gtrees.jit(lambda x: {"y": x + 1})(jnp.zeros(2))
     >>> type(gtrees.to_jax(y)["y"]) is type(jnp.zeros(2))
     True

@@ -50,9 +50,6 @@ class Pair:
     ours: Any
     theirs: Any
     origin: str
-    views: list["Pair"] = dataclasses.field(default_factory=list)
-    may_be_deleted: bool = False
-    """Whether this is a view of an array that `jax.jit` may have been given as a donation."""
 
 
 def _mix(x):
@@ -162,9 +159,6 @@ class Caller:
         # Each type costs two compiles, so only one is handed over.
         array_type = self.subjects[0].program.inputs[0]
         pair, consume = self.take(array_type), self.rng.choice(_JAX_CONSUMERS)
-        # Donating an array to jax.jit deletes what `to_jax` returned for it.
-        for view in pair.views:
-            view.may_be_deleted = True
         origin = f"jax.jit of {pair.origin}"
         results = consume(pair.ours), on_cpu(consume)(pair.theirs)
         self.held[array_type].append(Pair(*results, origin))
@@ -174,9 +168,7 @@ class Caller:
         pairs = [pair for each in self.held.values() for pair in each]
         if pairs and type((pair := self.rng.choice(pairs)).ours) is gtrees.Array:
             view = self.rng.choice([np.asarray, gtrees.to_jax])(pair.ours)
-            pair.views.append(Pair(view, np.array(pair.theirs), f"a view of {pair.origin}"))
-            pair.views[-1].may_be_deleted = self.settings.capture == "auto"
-            self.views.append(pair.views[-1])
+            self.views.append(Pair(view, np.array(pair.theirs), f"a view of {pair.origin}"))
         if len(self.views) > self.settings.spare_arrays:
             self.compare(self.views.pop(0))
 
@@ -189,9 +181,8 @@ class Caller:
 
     def compare(self, pair):
         ours, theirs = pair.ours, pair.theirs
-        if isinstance(ours, jax.Array) and ours.is_deleted():
-            require(pair.may_be_deleted, f"{pair.origin} has been deleted")
-            return
+        is_deleted = isinstance(ours, jax.Array) and ours.is_deleted()
+        require(not is_deleted, f"{pair.origin} has been deleted")
         if isinstance(ours, jax.Array) and isinstance(theirs, jax.Array):
             types = jax.typeof(ours), jax.typeof(theirs)
             require(types[0] == types[1], f"{pair.origin} is {types[0]}, not {types[1]}")

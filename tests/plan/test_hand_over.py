@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_replayed
+from checks import assert_replayed, assert_same, pooled, sample
 
 import gtrees
 
@@ -19,7 +19,6 @@ def zeros(count):
 
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_function_turns_plain_when_jax_takes_all_its_results(donate):
-    gtrees.config.capture = "auto"
     fast = gtrees.jit(lambda xs: add_one(xs), donate_argnums=donate)
     other = jax.jit(add_one, donate_argnums=donate)
     xs, rounds = zeros(30), 0
@@ -38,7 +37,6 @@ def test_function_turns_plain_when_jax_takes_all_its_results(donate):
 
 
 def test_converting_now_and_then_changes_nothing():
-    gtrees.config.capture = "auto"
     fast, xs, saved = gtrees.jit(lambda xs: add_one(xs)), zeros(30), []
     for step in range(2000):
         xs = fast(xs)
@@ -72,7 +70,6 @@ def until_plain(fast, step, xs):
 
 
 def test_neighbours_come_back_together_and_no_tracing_is_not_tripped():
-    gtrees.config.capture = "auto"
     first, second = (gtrees.jit(lambda xs: add_one(xs)) for _ in range(2))
     xs, total = second(first(zeros(30))), 2
     for fast in first, second:
@@ -92,7 +89,6 @@ def test_neighbours_come_back_together_and_no_tracing_is_not_tripped():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU would take thousands of calls")
 def test_function_turns_plain_when_all_its_inputs_are_new():
-    gtrees.config.capture = "auto"
     read, other, sums = gtrees.jit(lambda xs: sum(xs)), jax.jit(add_one), []
     until_plain(read, lambda xs: sums.append(read(xs)) or other(xs), zeros(30))
     assert [each.tolist()[0] for each in sums] == list(range(0, 30 * len(sums), 30))
@@ -108,3 +104,14 @@ def test_value_read_before_a_donation_is_not_read_again_after_it():
             int(old)
     assert seen == [1, 1, 2, 2, 3, 3, 4, 4, 5, 5]
     assert_replayed(step)
+
+
+@pytest.mark.parametrize("capture", ["auto", "never"])
+def test_an_array_from_to_jax_survives_a_donation_however_the_call_runs(capture):
+    states = [pooled(sample(seed, 64)) for seed in range(3)]
+    gtrees.config.capture = capture
+    step, kept = gtrees.jit(lambda x: x + 1, donate_argnums=0), gtrees.to_jax(states)
+    assert_same(list(map(step, states)), [sample(seed, 64) + 1 for seed in range(3)])
+    assert all(each.is_deleted() for each in states)
+    assert_same(kept, [sample(seed, 64) for seed in range(3)])
+    assert step.stats().fallbacks == (3 if capture == "never" else 0)

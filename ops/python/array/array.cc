@@ -44,7 +44,7 @@ nb::object make_true_array(Array& array) {
                           shards, array.committed, true);
 }
 
-nb::object true_array_of(Array& array) {
+nb::object cached_true_array(Array& array) {
   if (array.true_array != nullptr) return nb::borrow(array.true_array);
   const auto start = std::chrono::steady_clock::now();
   nb::object made = make_true_array(array);
@@ -53,6 +53,16 @@ nb::object true_array_of(Array& array) {
   if (array.true_array != nullptr) return nb::borrow(array.true_array);
   if (array.cell != nullptr) array.true_array = made.inc_ref().ptr();
   return made;
+}
+
+// JAX may donate what it is handed. So one that the user still holds is left to them, and JAX gets
+// another.
+nb::object true_array_of(Array& array) {
+  if (std::exchange(array.is_given_out, false) && array.true_array != nullptr &&
+      Py_REFCNT(array.true_array) > 1 && !array.is_deleted()) {
+    Py_CLEAR(array.true_array);
+  }
+  return cached_true_array(array);
 }
 
 // How JAX's dispatch sees an array: as a pytree node around the true one.
@@ -64,7 +74,8 @@ nb::list true_arrays(const nb::list& leaves, nb::handle convert_key) {
   nb::list converted;
   for (const nb::handle leaf : leaves) {
     if (Py_TYPE(leaf.ptr()) == Array::type) {
-      converted.append(true_array_of(*Array::from(leaf)));
+      converted.append(cached_true_array(*Array::from(leaf)));
+      Array::from(leaf)->is_given_out = true;
     } else {
       converted.append(has_type(leaf, jax().key_array) ? call(convert_key, leaf) : leaf);
     }

@@ -18,6 +18,7 @@ struct Array {
   PyObject* bytes_read;  // Saves a second copy from a GPU.
   Ledger* ledger;        // Held. May be null.
   bool committed;
+  bool is_given_out;  // Whether `gtrees.to_jax` has returned the true array.
 
   static inline PyTypeObject* type = nullptr;
   static Array* from(nb::handle object) { return reinterpret_cast<Array*>(object.ptr()); }
