@@ -14,13 +14,19 @@ import gtrees
 from gtrees._compile import store
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Left to itself the CPU back end runs large arrays plain, and the pool would go untested.
-gtrees.config.capture = "always"
 gtrees.config.poison = True
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU as the default device")
+    config.addinivalue_line(
+        "markers", 'always_captures: runs with capture="always", for work that "auto" leaves plain'
+    )
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "grad":
+        item.add_marker("always_captures")
 
 
 def pytest_runtest_setup(item):
@@ -48,9 +54,11 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(autouse=True)
-def restore_config():
-    """Lets a test assign to `gtrees.config` freely."""
+def restore_config(request):
+    """A test has the user's default settings, and may assign to `gtrees.config` freely."""
     saved = dataclasses.asdict(gtrees.config)
+    if request.node.get_closest_marker("always_captures"):
+        gtrees.config.capture = "always"
     yield
     for name, value in saved.items():
         setattr(gtrees.config, name, value)

@@ -78,6 +78,7 @@ SLOW_WAYS = {
 
 
 @pytest.mark.parametrize("way", SLOW_WAYS)
+@pytest.mark.always_captures
 def test_no_kind_of_plan_looks_at_the_bound_arrays(way):
     """A launch that was handed one of them would find it deleted, and raise."""
     f = SLOW_WAYS[way](lambda w, x: w[1] * x + 0 * w[0])
@@ -243,7 +244,6 @@ def test_sharded_weights_run_plain_and_report_their_deletion():
 
 
 def test_large_and_small_weights_together():
-    gtrees.config.capture = "auto"
     f = gtrees.jit(lambda big, small, x: big[x] + sum(small))
     bound = f.bind(jnp.arange(1 << 16), [np.int32(i) for i in range(40)])
     assert [int(bound(i)) for i in range(3)] == [780, 781, 782]

@@ -121,7 +121,6 @@ def test_causes(call, cause):
 
 
 def test_a_hot_operation_that_runs_plain():
-    gtrees.config.capture = "auto"
     gtrees.install()
     x = jax.device_put(np.ones((300, 300), np.float32), jax.devices("cpu")[0])
     for _ in range(7):

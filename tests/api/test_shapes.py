@@ -83,7 +83,6 @@ def test_precompile_runs_nothing(capture):
 
 
 def test_precompile_with_large_and_small_arrays():
-    gtrees.config.capture = "auto"
     f = gtrees.jit(lambda big, small: (big + 1, [x + 1 for x in small]))
     arguments = device_array(0, 1 << 16), [device_array(i, 2) for i in range(20)]
     f.precompile(*jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), arguments))
@@ -109,6 +108,7 @@ def test_precompile_for_keys_weak_types_and_placements():
         assert_same(got, jax.random.key_data(key) if value is key else value)
 
 
+@pytest.mark.always_captures
 def test_precompile_a_function_that_is_cut_into_pieces():
     seen = []
 
@@ -140,6 +140,7 @@ def test_precompile_errors():
 # ---- Later calls
 
 
+@pytest.mark.always_captures
 def test_later_calls_neither_compile_nor_collect_nor_map():
     empty_pool()
     f, x = gtrees.jit(lambda xs: [x + 1 for x in xs]), [np.zeros(1 << 18, np.int32)] * 6
@@ -158,7 +159,6 @@ def test_later_calls_neither_compile_nor_collect_nor_map():
 
 
 def test_turning_plain_compiles_on_another_thread(log):
-    gtrees.config.capture = "auto"
     f, other = gtrees.jit(lambda xs: [x + 1 for x in xs]), jax.jit(lambda xs: [x - 2 for x in xs])
     xs, rounds, threads = other(f([jnp.zeros(2, jnp.int32)] * 30)), 1, []
 

@@ -82,7 +82,6 @@ def test_capture_setting_applies_to_a_warm_function():
 
 
 def test_auto_leaves_large_cpu_arrays_to_xla():
-    gtrees.config.capture = "auto"
     cpu = jax.devices("cpu")[0]
     alone = gtrees.jit(lambda x: x + 1)
     mixed = gtrees.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)
@@ -115,6 +114,7 @@ def test_strict_turns_a_fallback_into_an_error():
 
 
 @pytest.mark.parametrize("poison", [False, True])
+@pytest.mark.always_captures
 def test_poison_overwrites_freed_blocks(poison):
     gtrees.config.poison = poison
     make = gtrees.jit(lambda x: jnp.full(400_000, x))
@@ -173,6 +173,7 @@ def test_stats_takes_a_device():
         gtrees.stats("gpu")
 
 
+@pytest.mark.always_captures
 def test_reset_gives_memory_back_and_functions_go_on_working():
     empty_pool()
     at_first = usage().reserved_bytes

@@ -60,6 +60,7 @@ WAYS = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, LARGE])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.always_captures
 def test_result_is_there_while_later_work_runs(busy, way, size):
     step, x = counter(4, size)
     x = step(x)
@@ -73,6 +74,7 @@ def test_result_is_there_while_later_work_runs(busy, way, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, LARGE])
+@pytest.mark.always_captures
 def test_copy_to_host_async_gets_ahead_of_later_work(busy, size):
     step, x = counter(NEW + 4, size)
     x = step(x)
@@ -84,6 +86,7 @@ def test_copy_to_host_async_gets_ahead_of_later_work(busy, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.always_captures
 def test_pending_result_is_waited_for(busy, way):
     step, x = counter(4)
     busy()
@@ -94,6 +97,7 @@ def test_pending_result_is_waited_for(busy, way):
 
 
 @pytest.mark.gpu
+@pytest.mark.always_captures
 def test_previous_loss_is_read_while_the_next_step_runs():
     @gtrees.jit
     def step(m, count):

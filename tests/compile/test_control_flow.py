@@ -151,6 +151,7 @@ def test_random_control_flow(seed):
 
 
 @pytest.mark.usefixtures("either_way")
+@pytest.mark.always_captures
 def test_a_large_donated_carry_is_updated_in_place():
     def fill(buffer, count):
         def trip(i, buffer):
@@ -182,6 +183,21 @@ def test_a_scans_graph_does_not_grow_with_its_length():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_a_loop_that_feeds_only_an_unused_carry_is_not_in_the_graph(is_folded):
+    def fun(n, x):
+        used, unused = lax.fori_loop(0, n, lambda i, c: (c[0] + i, halve(c[1] + 9)), (x, x))
+        return jnp.where(True, used, unused) if is_folded else used
+
+    fast, plain = both(fun)
+    for n in (3, 0, 20, 1):
+        assert_same(fast(n, sample(n, 4)), plain(n, sample(n, 4)))
+    assert_one_launch_a_call(fast)
+    assert "1 loop on the GPU" in str(gtrees.explain(fast))
+    assert fast.stats().compiles == 1 + is_folded
+
+
+@pytest.mark.gpu
 def test_the_host_does_not_wait_for_a_loop():
     fast = gtrees.jit(lambda n: lax.fori_loop(0, n, lambda _, x: x * 3 + 1, np.uint32(0)))
     assert int(fast(2)) == 4
@@ -202,6 +218,7 @@ def test_explain_draws_the_loops_and_branches_of_a_launch():
 
 
 @pytest.mark.gpu
+@pytest.mark.always_captures
 def test_what_fails_to_be_captured_whole_is_cut_around_its_loops(monkeypatch):
     monkeypatch.setattr("gtrees._compile.cuda.regions.mark", lambda *_: None)
     fast, plain = both(swapping)
@@ -214,7 +231,6 @@ def test_what_fails_to_be_captured_whole_is_cut_around_its_loops(monkeypatch):
 def test_loops_that_run_plain_make_the_right_number_of_trips(seed, monkeypatch):
     """These two programs go wrong if XLA is allowed conditional nodes of its own."""
     monkeypatch.setattr(costs.Costs, "is_worth_capturing", lambda *_: False)
-    gtrees.config.capture = "auto"
     (fast, plain), rng = both(random_program(seed, [])), random.Random(seed)
     for _ in range(3):
         values = [np.int32([rng.randrange(97) for _ in range(3)]) for _ in range(3)]

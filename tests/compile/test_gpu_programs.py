@@ -12,6 +12,8 @@ from jax import lax
 
 import gtrees
 
+pytestmark = pytest.mark.always_captures
+
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 

@@ -30,6 +30,7 @@ def describe(held, _):
     [np.float32([0.0, -0.0]), (Setting(np.int8(2)), Setting(2.0)), (Table(1.0), Table(2.0))],
     ids=["signed zeros", "named tuples", "a field that is not compared"],
 )
+@pytest.mark.always_captures
 def test_callbacks_with_equal_arguments(pair, branches):
     callbacks = [functools.partial(describe, held) for held in pair]
 

@@ -70,6 +70,7 @@ def test_statistics_have_pytorchs_keys():
     assert memory.Pool().stats() == dict.fromkeys(wanted, 0)
 
 
+@pytest.mark.always_captures
 def test_the_summary_names_the_largest_holders():
     def widen(x):
         return jnp.tile(x, 4 * MIB)
@@ -90,6 +91,7 @@ def test_the_summary_names_the_largest_holders():
 
 
 @pytest.mark.gpu
+@pytest.mark.always_captures
 def test_scratch_is_shown_as_what_it_is():
     empty_pool()
     f = gtrees.jit(lambda x: (x @ x) @ x.T)
@@ -100,6 +102,7 @@ def test_scratch_is_shown_as_what_it_is():
     assert "scratch and library workspaces" in memory.summary()
 
 
+@pytest.mark.always_captures
 def test_empty_cache_between_calls_keeps_results_and_executables():
     empty_pool()
     f, reference = both(lambda x: (jnp.sin(x), x[0]))
@@ -118,6 +121,7 @@ def test_empty_cache_between_calls_keeps_results_and_executables():
     assert f.stats().compiles == 1
 
 
+@pytest.mark.always_captures
 def test_memory_returns_after_fifty_functions_were_made_and_dropped():
     def figures():
         gc.collect()
@@ -148,7 +152,6 @@ def test_functions_share_the_pool_that_they_are_given(expandable):
         return x * 2
 
     # Left to itself, the CPU back end would run arrays of this size plain.
-    gtrees.config.capture = "auto"
     pool, other = memory.Pool(expandable=expandable), memory.Pool()
     f, g = gtrees.jit(double, pool=pool), gtrees.jit(pool=pool)(lambda x: x + 1)
     elsewhere = gtrees.jit(double, pool=other)
@@ -167,7 +170,6 @@ def test_every_branch_of_a_function_uses_its_pool():
     def fold(x):
         return x - 1 if x[0] > 0 else x + 1
 
-    gtrees.config.capture = "auto"
     f = gtrees.jit(fold, pool=(pool := memory.Pool()))
     results = [f(np.full(MIB // 4, sign, np.float32)) for sign in (3, -3, 4, -4)]
     assert [np.asarray(each)[-1] for each in results] == [2, -2, 3, -3]
@@ -256,6 +258,7 @@ def test_a_pool_that_does_not_suit_the_call():
 
 @pytest.mark.gpu
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the whole GPU to itself")
+@pytest.mark.always_captures
 def test_a_program_that_needs_jaxs_reservation_runs_plain():
     gtrees.reset()
     process = run_python(

@@ -24,6 +24,8 @@ import gtrees
 from gtrees._compile import costs, cpu, cuda
 from gtrees._plan import partition, passes
 
+pytestmark = pytest.mark.always_captures
+
 
 @pytest.fixture(autouse=True)
 def host_decides(monkeypatch):

@@ -25,6 +25,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("size", [4, 700_000])
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.always_captures
 def test_fresh_batch_each_step(source, size):
     fast = gtrees.jit(lambda total, batch: total + batch[0] + batch[-1], donate_argnums=0)
     total, batch = jnp.int32(0), np.zeros(size, np.int32)
@@ -89,6 +90,7 @@ def test_numpy_forms(form):
     assert_replayed(fast)
 
 
+@pytest.mark.always_captures
 def test_numpy_array_is_changed_right_after_the_call():
     fast = gtrees.jit(lambda x: x[::1000] + 1)
     x, results = np.zeros(300_000, np.int32), []

@@ -207,6 +207,7 @@ def test_loop_makes_no_recording_after_500_calls(loop):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.always_captures
 def test_loop_reserves_little_more_than_is_alive(loop, monkeypatch):
     """A call's inputs are alive when its outputs are made, so that is when live bytes peak."""
     peak = 0

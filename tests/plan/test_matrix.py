@@ -13,6 +13,8 @@ from jax import lax
 
 import gtrees
 
+pytestmark = pytest.mark.always_captures
+
 FEATURES = "if grad draws callback cond bind precompile pool donation devices check".split()  # noqa: SIM905
 # These pairs cannot work. Each has its error and a part of the message.
 REFUSED = {

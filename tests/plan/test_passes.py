@@ -13,9 +13,10 @@ from control_flow import random_program
 from jax import lax
 
 import gtrees
+from gtrees import _compile
 from gtrees._base import internals
-from gtrees._compile import cpu, cuda
-from gtrees._plan import partition
+from gtrees._compile import Subgraph, Target, cpu, cuda
+from gtrees._plan import partition, passes
 from gtrees._plan.passes.flatten import _unroll
 
 
@@ -34,6 +35,12 @@ def launches(fast, *args):
     before, result, after = fast.stats(), fast(*args), fast.stats()
     assert after.fallbacks == before.fallbacks, gtrees.explain(fast)
     return result, after.replays + after.recordings - before.replays - before.recordings
+
+
+def subgraph_of(fun, *args):
+    return Subgraph(
+        Target("f", jax.devices()[0], False, (), (), False), jax.jit(fun).trace(*args).jaxpr
+    )
 
 
 def forever(x):
@@ -109,6 +116,7 @@ def costly(x):
 
 @pytest.mark.usefixtures("host_decides")
 @pytest.mark.parametrize("branch", [forever, hiding(forever), costly])
+@pytest.mark.always_captures
 def test_a_branch_that_may_not_end_or_costs_much_is_not_computed(branch):
     fast = gtrees.jit(lambda n, x: lax.cond(n > 0, branch, jnp.negative, x))
     assert_same(launches(fast, 0, sample(0, 4))[0], -sample(0, 4))
@@ -189,6 +197,7 @@ def test_a_scans_body_is_not_copied_if_it_holds_a_loop(draw, is_changed):
 
 
 @pytest.mark.usefixtures("host_decides")
+@pytest.mark.always_captures
 def test_a_scan_of_a_prime_length_does_not_copy_large_arrays():
     fast = gtrees.jit(lambda xs: lax.scan(lambda c, x: (c + x[0], None), 0.0, xs)[0])
     assert float(launches(fast, jnp.ones((1021, 20_000)))[0]) == 1021
@@ -203,6 +212,45 @@ def test_a_batched_loop_runs_from_the_pool():
         assert_same(launches(fast, *args)[0], plain(*args))
 
 
+def catch_up(x):
+    """Under `vmap`, a member that has stopped starts again when the mean has risen."""
+    return lax.while_loop(lambda x: x < lax.pmean(x, "i") - 0.5, lambda x: x + 1, x)
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_member_of_a_batched_loop_is_tested_anew_on_each_trip(is_checked, request):
+    """A check makes a CPU rebuild the loop, and a GPU rebuilds it to make several trips at once."""
+
+    def fun(x):
+        x = lax.fori_loop(0, 2, lambda _, x: checked(x, x[0] < 0), x) if is_checked else x
+        return jax.vmap(catch_up, axis_name="i")(x)
+
+    if not is_checked:
+        request.getfixturevalue("host_decides")
+        gtrees.config.capture = "always"
+    fast, plain = both(fun)
+    for x in np.float32([[0, 6, 12], [3, 3, 3], [40, 21, 1]]):
+        assert_same(launches(fast, x)[0], plain(x))
+    assert ("without the branches" if is_checked else "trips at once") in str(gtrees.explain(fast))
+
+
+@pytest.mark.always_captures
+@pytest.mark.usefixtures("host_decides")
+def test_a_batched_test_has_its_effects_as_often_as_under_jax():
+    def counting(log):
+        def is_short(x):
+            jax.debug.callback(lambda: log.append(1))
+            return x < 3
+
+        return lambda x: jax.vmap(lambda x: lax.while_loop(is_short, lambda x: x + 1, x))(x * 2) * 2
+
+    ours, theirs, x = [], [], np.float32([0, 1])
+    fast = gtrees.jit(counting(ours))
+    assert_same(fast(x), jax.jit(counting(theirs))(x))
+    jax.effects_barrier()
+    assert ours == theirs and fast.stats().replays + fast.stats().recordings > 0
+
+
 @pytest.mark.usefixtures("host_decides")
 def test_a_trip_that_may_not_end_is_not_made_in_vain():
     """After the last trip, the inner loop would count up from past its limit."""
@@ -215,6 +263,7 @@ def test_a_trip_that_may_not_end_is_not_made_in_vain():
 
 
 @pytest.mark.usefixtures("host_decides")
+@pytest.mark.always_captures
 def test_a_large_carry_is_updated_in_place():
     def fill(buffer, count):
         return lax.fori_loop(0, count, lambda i, b: b.at[i].add(i + 1), buffer)
@@ -247,6 +296,80 @@ def test_a_function_that_turns_x64_on_keeps_its_bits():
     assert "in pieces" not in str(gtrees.explain(fast))
 
 
+# ---- Unused loops
+
+
+def long_loop(x):
+    """It takes a second on a CPU, and longer on a GPU."""
+    return lax.while_loop(lambda c: c[0] < 10**7, lambda c: (c[0] + 1, jnp.cos(c[1])), (0, x))[1]
+
+
+def carrying(step, first=lambda x: x):
+    """Returns a loop with a second carry, which `step` updates and no result depends on."""
+    return lambda n, x: lax.fori_loop(0, n, lambda i, c: step(i, *c), (x, first(x)))[0]
+
+
+UNUSED = {
+    "for a carry": carrying(lambda i, x, y: (x + i, long_loop(y))),
+    "for a first value": carrying(lambda i, x, y: (x + i, y + x), first=long_loop),
+    "in a branch": carrying(
+        lambda i, x, y: lax.cond(i > 0, lambda: (x + i, long_loop(y)), lambda: (-x, y))
+    ),
+    "in a call": carrying(jax.jit(lambda i, x, y: (x + i, long_loop(y)))),
+    "in a scan": carrying(
+        lambda i, x, y: lax.fori_loop(0, 2, lambda _, c: (c[0] + i, long_loop(c[1])), (x, y))
+    ),
+    "with a check": carrying(
+        lambda i, x, y: (checked(x + i, i > 99), checked(y, long_loop(y)[0] > 2))
+    ),
+}
+
+
+@pytest.mark.always_captures
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("name", UNUSED)
+def test_a_loop_that_no_result_depends_on_is_not_run(name, monkeypatch):
+    captured, capture = [], _compile.capture
+    monkeypatch.setattr(_compile, "capture", lambda *a: captured.append(a[0]) or capture(*a))
+    fast = gtrees.jit(fresh(UNUSED[name]))
+    fast.precompile(0, sample(0, 4))
+    assert captured and not any("cos" in str(each.live.jaxpr) for each in captured)
+    for n in (3, 0, 1):
+        x = sample(n, 4)
+        wanted = x + n * (n - 1) // 2 * (2 if name == "in a scan" else 1)
+        wanted = wanted - 2 * x if name == "in a branch" and n else wanted
+        assert_same(launches(fast, n, x)[0], wanted)
+
+
+def test_a_loop_stays_if_it_feeds_a_result_by_way_of_other_carries_or_the_test():
+    def halve(x):
+        return lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+
+    def trip(c):
+        return c[1], c[2], halve(c[2] + 7), halve(c[3] + 5) + c[3], halve(c[4] + 3)
+
+    fast, plain = both(lambda x: lax.while_loop(lambda c: c[3] < 9, trip, (x,) * 5)[0])
+    for x in (0.0, 2.5, 20.0):
+        assert_same(launches(fast, x)[0], plain(x))
+    assert "is left out" in str(gtrees.explain(fast))
+
+
+def test_a_body_that_two_loops_share_computes_for_both_what_either_needs():
+    """On zeros in place of its first value, the inner loop would never end."""
+
+    def trip(c):
+        return c[0] + 1, lax.while_loop(lambda y: y < 9, lambda y: 2 * y, c[1]) - 8
+
+    def run(x):
+        return lax.while_loop(lambda c: c[0] < 3, trip, (0, x))
+
+    def fun(x):
+        return run(x)[1], run(lax.while_loop(lambda x: x < 2, lambda x: x + 1, x))[0]
+
+    subgraph = subgraph_of(fun, 1.0)
+    assert passes.without_unused_loops(subgraph) is subgraph
+
+
 # ---- Rare callbacks
 
 
@@ -257,7 +380,6 @@ def check_in_and_after_a_loop(n, x):
 
 @pytest.fixture(params=["here", "as on a GPU"])
 def either_way(request):
-    gtrees.config.capture = "auto"
     if request.param != "here":
         request.getfixturevalue("host_decides")
 
@@ -331,7 +453,6 @@ def test_a_repeated_call_draws_what_the_attempt_drew(monkeypatch):
 
 
 def test_a_branch_that_is_always_taken_stops_the_attempts():
-    gtrees.config.capture = "auto"
     log, calls = [], 0
     fast = gtrees.jit(logging_loop(log))
     while "repeating calls" not in str(gtrees.explain(fast)):
@@ -373,7 +494,6 @@ def test_diffrax_runs_from_the_pool_and_raises_its_own_error():
         options = {"stepsize_controller": diffrax.PIDController(1e-5, 1e-7), "max_steps": 64}
         return diffrax.diffeqsolve(term, diffrax.Bosh3(), 0, 1, 0.1, 1.0, **options).ys[0]
 
-    gtrees.config.capture = "auto"
     fast = gtrees.equinox.filter_jit(decay)
     held, _ = launches(fast, np.array(2, np.float32))
     with pytest.raises(eqx.EquinoxRuntimeError, match="maximum number of solver steps"):
@@ -386,6 +506,7 @@ def test_diffrax_runs_from_the_pool_and_raises_its_own_error():
 
 @pytest.mark.usefixtures("host_decides")
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.always_captures
 def test_random_control_flow(seed):
     gtrees.config.check = seed % 4 == 0
     ours, theirs = [], []

@@ -330,6 +330,7 @@ def test_exit_with_work_in_flight():
 
 
 @pytest.mark.gpu
+@pytest.mark.always_captures
 def test_eight_functions_share_their_scratch():
     def needs_scratch(k):
         def fun(x):

@@ -49,7 +49,6 @@ EXAMPLES = examples()
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    gtrees.config.capture = "auto"
     names = {"gtrees": gtrees, "jax": jax, "jnp": jnp, "np": np}
     test = doctest.DocTestParser().get_doctest(EXAMPLES[name], names, name, None, 0)
     result = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(test)

@@ -16,7 +16,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 def run_example(monkeypatch, capsys):
     def run(name, *arguments):
-        gtrees.config.capture = "auto"
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out

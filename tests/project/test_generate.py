@@ -18,8 +18,6 @@ import numpy as np
 import pytest
 from checks import assert_replayed, count_compiles
 
-import gtrees
-
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 example = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
 
@@ -59,7 +57,6 @@ def test_greedy_output_equals_that_of_hugging_face():
 
     config, weights = example.load_model(folder)
     tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-    gtrees.config.capture = "auto"
     # A GPU would round the factors of its products.
     with jax.default_matmul_precision("highest"):
         model = example.WithGtrees(config, jax.device_put(weights), temperature=0)
@@ -122,7 +119,6 @@ def test_command_on_a_local_folder(weights, tmp_path, monkeypatch, capsys):
         tmp_path / "a.png",
     ]
     monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, arguments)])
-    gtrees.config.capture = "auto"
     example.main()
     output = capsys.readouterr().out
     assert re.match(r"<7>(<\d+>){5}\n", output)
