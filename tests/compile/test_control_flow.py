@@ -297,6 +297,7 @@ def test_a_singular_matrix_gives_what_jax_gives_and_spoils_no_later_call():
     "solver",
     [jnp.linalg.eigvalsh, jnp.linalg.svdvals, lambda a: jnp.fft.ifft(jnp.linalg.inv(a))],
 )
+@pytest.mark.always_captures
 def test_what_cuda_cannot_capture_is_cut_around(solver):
     fast, plain = both(lambda a: halve(abs(solver(a + halve(a)))))
     inputs = [positive(seed, 8, 8) for seed in range(3)]

@@ -115,3 +115,11 @@ def test_an_array_from_to_jax_survives_a_donation_however_the_call_runs(capture)
     assert all(each.is_deleted() for each in states)
     assert_same(kept, [sample(seed, 64) for seed in range(3)])
     assert step.stats().fallbacks == (3 if capture == "never" else 0)
+
+
+def test_a_result_survives_the_donation_of_an_array_from_to_jax_that_it_has_parted_from():
+    x = pooled(sample(0, 64))
+    view = gtrees.to_jax(x)
+    assert_same(jnp.negative(x), -sample(0, 64))
+    assert_same(jax.jit(lambda x: x + 1, donate_argnums=0)(view), sample(0, 64) + 1)
+    assert_same((x, pooled(x), jnp.negative(x)), (sample(0, 64), sample(0, 64), -sample(0, 64)))

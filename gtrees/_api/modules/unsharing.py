@@ -36,4 +36,5 @@ def _copy(leaf: Leaf) -> Leaf:
     source = np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
     copy = jax.device_put(source, may_alias=False)
     _ops.note_own_copy(copy)
-    return copy
+    # To order a launch after a pending array, jaxlib holds it for a while, so it would seem shared.
+    return copy.block_until_ready()

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "python/array/copies.h"
 #include "python/array/dlpack.h"
 #include "python/base/exit.h"
 #include "python/base/hooks.h"
@@ -55,13 +56,28 @@ nb::object cached_true_array(Array& array) {
   return made;
 }
 
-// JAX may donate what it is handed. So one that the user still holds is left to them, and JAX gets
-// another.
+bool is_held_by_user(Array& array) {
+  return array.is_given_out && !array.is_deleted() && array.true_array != nullptr &&
+         Py_REFCNT(array.true_array) > 1;
+}
+
+// JAX may donate what it is handed, and then writes into a view's memory. So a true array that the
+// user still holds is left to them with that memory, and the array goes on with a copy.
+void part_from_true_array(Array& array) {
+  const ExitGuard guard;
+  const Hold old = hold(array.cell);
+  const bool is_view = !array.device->queue().is_inline() && old->block.nbytes > 0;
+  Hold cell = is_view ? copy_of(*array.device, old->block) : hold(array.cell);
+  // The pool may be full, or another thread may have been quicker.
+  if (!cell || array.cell != old.get()) return;
+  const Hold released(std::exchange(array.cell, cell.release()));
+  array.is_given_out = false;
+  const nb::object left = nb::steal(std::exchange(array.true_array, nullptr));
+}
+
 nb::object true_array_of(Array& array) {
-  if (std::exchange(array.is_given_out, false) && array.true_array != nullptr &&
-      Py_REFCNT(array.true_array) > 1 && !array.is_deleted()) {
-    Py_CLEAR(array.true_array);
-  }
+  if (is_held_by_user(array)) part_from_true_array(array);
+  array.is_given_out = false;
   return cached_true_array(array);
 }
 

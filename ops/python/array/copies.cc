@@ -144,6 +144,10 @@ nb::object copy_to(Device& device, const Leaf& leaf, nb::handle aval, size_t nby
   return Array::make(aval, device, /*committed=*/false, std::move(cell));
 }
 
+Hold copy_of(Device& device, const Block& block) {
+  return copy_to_heap(device, block.address, {1, block.nbytes, block.nbytes, block.nbytes}, 0, {});
+}
+
 void bind_copies(nb::module_& module) {
   // To `precompile`, a deleted array is as good as any.
   module.def("array_without_value", [](nb::handle aval, Device& device, bool committed) {

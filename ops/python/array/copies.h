@@ -13,6 +13,9 @@ bool copy_to_host(void* to, const Leaf& leaf, size_t nbytes, nb::handle layout);
 nb::object copy_to(Device& device, const Leaf& leaf, nb::handle aval, size_t nbytes,
                    nb::handle layout);
 
+// Returns a copy of a value in the device's pool, or null if there is no room.
+Hold copy_of(Device& device, const Block& block);
+
 void bind_copies(nb::module_& module);
 
 }  // namespace gtrees::python

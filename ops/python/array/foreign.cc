@@ -75,6 +75,12 @@ Foreign& Foreign::of(nb::handle array) {
   return entry;
 }
 
+std::shared_ptr<nb::object> Foreign::keep(nb::handle array) {
+  std::shared_ptr<nb::object> reference = kept.lock();
+  if (!reference) kept = reference = std::make_shared<nb::object>(nb::borrow(array));
+  return reference;
+}
+
 const char* Foreign::prepare(nb::handle array, nb::handle layout) {
   if (address) return nullptr;
   if (!layout.is_none() && !call(jax().layout_of, array).equal(layout)) {

@@ -2,6 +2,7 @@
 // weights that come back on every call must not pay. Guarded by the GIL.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "core/memory_source.h"
@@ -20,7 +21,11 @@ struct Foreign {
   // that cannot be. `layout` is the row-major layout of this type, or None if there is no other.
   const char* prepare(nb::handle array, nb::handle layout);
 
+  // Returns the one reference to the array that all queued launches share.
+  std::shared_ptr<nb::object> keep(nb::handle array);
+
   nb::object weak_reference;
+  std::weak_ptr<nb::object> kept;
   nb::object aval;
   Device* device = nullptr;  // Null unless it is in the ordinary memory of exactly one device.
   bool committed = false;

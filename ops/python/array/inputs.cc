@@ -132,8 +132,11 @@ const char* Inputs::gather_scalar(const InputSpec& spec, nb::handle scalar, Inpu
 bool Inputs::hand_on(const InputSpec& spec, Input& input) {
   if (!input.cell) return input.on_host;
   Array* array = Array::from(leaves_[spec.leaf].object);
-  // Its view holds the cell too, until JAX is done with it.
-  nb::handle(std::exchange(array->true_array, nullptr)).dec_ref();
+  // Its view holds the cell too, until JAX is done with it. One that others hold must stay known:
+  // if the call then ran plain, JAX would get a second view, and overwrite the first one's value.
+  if (array->true_array != nullptr && Py_REFCNT(array->true_array) == 1) {
+    nb::handle(std::exchange(array->true_array, nullptr)).dec_ref();
+  }
   if (!spec.replaced || array->cell == nullptr || array->cell->holder_count() != 2) return false;
   array->drop();
   input.handed_on = true;
@@ -173,7 +176,7 @@ void Inputs::commit() {
   if (!has_foreign_ && !has_donation_) return;
   for (Input& input : *inputs_) input.handed_on = false;
   const bool is_queued = !device_->queue().is_inline();
-  std::vector<nb::object> needed;
+  std::vector<std::shared_ptr<nb::object>> needed;
   bool must_wait = false;
   for (const InputSpec& spec : specs_) {
     const Leaf& leaf = leaves_[spec.leaf];
@@ -182,7 +185,7 @@ void Inputs::commit() {
       throw std::runtime_error("Array has been deleted by another thread during the call.");
     }
     if (leaf.foreign->reuse_is_ordered) continue;
-    needed.push_back(leaf.object);
+    needed.push_back(leaf.foreign->keep(leaf.object));
     must_wait |= spec.donated;
   }
   if (must_wait) {

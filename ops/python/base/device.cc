@@ -86,7 +86,7 @@ void Device::start(std::unique_ptr<MemorySource> memory, std::unique_ptr<Queue> 
   if (queue_->is_inline()) ForkableRuntimes::add(*runtime_);
 }
 
-void Device::keep_until_done(std::vector<nb::object> arrays) {
+void Device::keep_until_done(std::vector<std::shared_ptr<nb::object>> arrays) {
   std::shared_ptr<Fence> oldest = kept_.size() >= kMaxKeptLaunches ? kept_.front().fence : nullptr;
   std::shared_ptr<Fence> fence;
   {

@@ -47,7 +47,7 @@ class Device {
   Timeline& timeline() const { return runtime_->timeline(); }
 
   // Keeps arrays alive until the work queued so far has ended.
-  void keep_until_done(std::vector<nb::object> arrays);
+  void keep_until_done(std::vector<std::shared_ptr<nb::object>> arrays);
   void drop_finished();
   void wait();
 
@@ -61,7 +61,7 @@ class Device {
  private:
   struct Kept {
     std::shared_ptr<Fence> fence;
-    std::vector<nb::object> arrays;
+    std::vector<std::shared_ptr<nb::object>> arrays;
   };
 
   std::unique_ptr<MemorySource> memory_;

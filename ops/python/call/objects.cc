@@ -26,13 +26,17 @@ nb::object take_tuple(std::vector<nb::object>& items) {
   return tuple;
 }
 
-// Whether the array has more references than these, or may share its memory with another.
+// Whether the array has more references than these and that of queued launches, or may share its
+// memory with another.
 bool is_shared(nb::handle leaf, Py_ssize_t references) {
-  if (Py_REFCNT(leaf.ptr()) > references) return true;
-  if (Py_TYPE(leaf.ptr()) == Array::type) return false;
-  if (has_type(leaf, jax().key_array)) return is_shared(nb::getattr(leaf, jax().key_data_name), 2);
+  if (Py_TYPE(leaf.ptr()) == Array::type) return Py_REFCNT(leaf.ptr()) > references;
+  if (has_type(leaf, jax().key_array)) {
+    return Py_REFCNT(leaf.ptr()) > references ||
+           is_shared(nb::getattr(leaf, jax().key_data_name), 2);
+  }
   const Foreign* foreign = has_type(leaf, jax().true_array) ? Foreign::find(leaf) : nullptr;
-  return foreign == nullptr || !foreign->is_own_copy;
+  if (foreign == nullptr || !foreign->is_own_copy) return true;
+  return Py_REFCNT(leaf.ptr()) > references + (foreign->kept.expired() ? 0 : 1);
 }
 
 nb::list shared_leaves(const nb::tuple& leaves, const nb::tuple& positions) {
