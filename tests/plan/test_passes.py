@@ -348,10 +348,14 @@ def test_a_loop_stays_if_it_feeds_a_result_by_way_of_other_carries_or_the_test()
     def trip(c):
         return c[1], c[2], halve(c[2] + 7), halve(c[3] + 5) + c[3], halve(c[4] + 3)
 
-    fast, plain = both(lambda x: lax.while_loop(lambda c: c[3] < 9, trip, (x,) * 5)[0])
+    def fun(x):
+        return lax.while_loop(lambda c: c[3] < 9, trip, (x,) * 5)[0]
+
+    fast, plain = both(fun)
     for x in (0.0, 2.5, 20.0):
         assert_same(launches(fast, x)[0], plain(x))
-    assert "is left out" in str(gtrees.explain(fast))
+    pruned = passes.without_unused_loops(subgraph_of(fun, 0.0))
+    assert _compile.equations.count_open_loops(pruned.live.jaxpr) == 3
 
 
 def test_a_body_that_two_loops_share_computes_for_both_what_either_needs():

@@ -1,8 +1,8 @@
 """Takes out the loops that no result depends on, as XLA would under `jax.jit`.
 
-JAX removes dead equations itself, but takes every carry of a `while` to be needed. So a loop that
-feeds only an unused carry reaches XLA, which drops it. A capture, a piece or an attempt would run
-it, and it might never end.
+JAX removes dead equations itself, but 0.11 and earlier take every carry of a `while` to be needed.
+So a loop that feeds only an unused carry reaches XLA, which drops it. A capture, a piece or an
+attempt would run it, and it might never end.
 """
 
 from collections.abc import Iterable, Sequence
