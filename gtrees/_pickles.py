@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ._api import explain, grad, history, reset, shapes
-from ._api.function import Function, jit
-from ._api.grad.cache import make
+from ._api.function import jit
+from ._api.grad.transformed import PUBLIC
 from ._base import array, config, stats
+from ._base.stand_ins import original_of
 from ._base.types import Args, Kwargs
 from .memory import Pool
 
@@ -23,14 +24,16 @@ class _Jitted:
     def __new__(cls, fun: Callable[..., Any], options: Kwargs, pool: Pool | None = None) -> Any:
         return jit(fun, pool=pool, **options)
 
-    bind = Function.bind
+    @staticmethod
+    def bind(function: Any, *args: Any) -> Any:
+        return function.bind(*args)
 
 
 class _Transformed(_Jitted):
     """The same for a gradient."""
 
     def __new__(cls, transform: Any, fun: Any, settings: Args, options: Kwargs, _: Any) -> Any:
-        return make(transform, fun, settings, options)
+        return PUBLIC[original_of(transform)](fun, *settings, **options)
 
 
 for _module in (array, config, explain, grad, history, reset, shapes, stats):

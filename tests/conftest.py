@@ -11,6 +11,7 @@ import pytest
 from jax._src import dispatch
 
 import gtrees
+from gtrees._api.grad.transformed import forget_sites
 from gtrees._compile import store
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -68,6 +69,7 @@ def restore_config(request):
 def empty_store():
     """Keeps a test's counts from depending on the equal functions that earlier tests have left."""
     store.clear()
+    forget_sites()
 
 
 @pytest.fixture(autouse=True)

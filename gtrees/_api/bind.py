@@ -32,9 +32,7 @@ def own(planner: Planner, args: Args) -> tuple[Args, list[Any]]:
                     f"{jax.tree_util.keystr(path)} of gtrees.jit({name}) was deleted or donated "
                     "before bind."
                 )
-            if planner.adapter.stays_on_host(leaf):
-                return np.array(leaf) if isinstance(leaf, np.ndarray) else leaf
-            return _lasting(leaf, references)
+            return lasting(leaf, references)
 
         is_static = position in parameters.positions
         return argument if is_static else jax.tree.map_with_path(own_leaf, argument)
@@ -42,10 +40,10 @@ def own(planner: Planner, args: Args) -> tuple[Args, list[Any]]:
     return tuple(own_argument(*each) for each in enumerate(args)), references
 
 
-def _lasting(leaf: Leaf, references: list[Any]) -> Leaf:
+def lasting(leaf: Leaf, references: list[Any]) -> Leaf:
     """Leaves as it is what only JAX can read. JAX checks on each call that it still exists."""
     if type(leaf) is internals.KeyArray:
-        return internals.map_key_data(lambda data: _lasting(data, references), leaf)
+        return internals.map_key_data(lambda data: lasting(data, references), leaf)
     if type(leaf) is Array:
         leaf = leaf.__jax_array__()
     if isinstance(leaf, HOST_TYPES):

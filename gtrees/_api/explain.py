@@ -31,13 +31,13 @@ class Explanation:
     _stats: Stats
     _branches: dict[Record, tuple[Fork, str]]
     _pieces: dict[Record, Sequence[Part]]
-    _limits: tuple[str, ...]
+    _remarks: tuple[str, ...]
     _decorator: str
 
     def __str__(self) -> str:
         counts = ", ".join(f"{k} {n}" for k, n in dataclasses.asdict(self._stats).items())
         lines = [f"{self._decorator}({self._name})", f"  {counts}"]
-        lines.extend(f"  limit reached: {limit}" for limit in self._limits)
+        lines.extend(f"  {remark}" for remark in self._remarks)
         for number, record in enumerate(self._records, 1):
             lines.append(f"signature {number} on {record.device}: {_arguments(record)}")
             pieces = self._pieces.get(record, ())
@@ -116,9 +116,12 @@ def explain(f: Any = _EVERYTHING) -> Explanation | Summary:
     branches = {record: fold(tree) for record, tree in trees.items() if tree is not None}
     programs = {record: record.program and record.program() for record in records}
     pieces = {record: each.outline().parts for record, each in programs.items() if each is not None}
-    limits = tuple(planner.branching.limits.reached.values())
-    decorator = "jax.jit" if planner.adapter.acts_as_jax else "gtrees.jit"
-    return Explanation(planner.name, records, function.stats(), branches, pieces, limits, decorator)
+    adapter, reached = planner.adapter, planner.branching.limits.reached.values()
+    remarks = (*(f"limit reached: {each}" for each in reached), *filter(None, [adapter.note]))
+    decorator = adapter.decorator or ("jax.jit" if adapter.acts_as_jax else "gtrees.jit")
+    return Explanation(
+        planner.name, records, function.stats(), branches, pieces, remarks, decorator
+    )
 
 
 def _arguments(record: Record) -> str:

@@ -18,7 +18,7 @@ from .planner import Planner
 
 
 class Function(_ops.Function):
-    """What `gtrees.jit`, `gtrees.grad` and `bind` return: a table from signatures to plans.
+    """What `gtrees.jit` and `bind` return: a table from signatures to plans.
 
     A binding has a table of its own. It shares the planner, and so the executables and the
     counters, of the function `func` that it was made from.
@@ -27,6 +27,7 @@ class Function(_ops.Function):
     def __init__(self, planner: Planner, bound: Args = (), func: "Function | None" = None) -> None:
         super().__init__(planner, bound, func is not None)
         self._planner, self._bound, self._unbound = planner, bound, func
+        self._fun = planner.fun
         planner.functions.add(self)
         if func is not None:
             self.func = func

@@ -6,20 +6,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from .. import _ops, _trace
 from .._base import forks, hooks, internals, log
 from .._base.config import config, refuse_if_strict
 from .._base.stats import Tally
 from .._base.text import printable
 from .._base.types import Args, Kwargs, Leaf, PyTree, Traced
-from .._compile import Program, Target
+from .._compile import Program, Shelf, Target
 from .._plan import Plan, places
 from .._trace.errors import explained
 from ..memory import Pool
 from . import precompile, reset
-from .adapter import Adapter, Call
+from .adapter import Adapter
 from .diagnose import complete_error
 from .history import History, Record
 from .report import functions
@@ -35,22 +33,24 @@ class Planner(_ops.Planner):
         options: Kwargs,
         pool: Pool | None,
         adapter: Adapter,
-        counters: _ops.Counters | None = None,
+        twin: "Planner | None" = None,
     ) -> None:
+        """With a `twin`, it shares that planner's counters, records and shelf."""
         self.fun, self.options, self.pool, self.adapter = fun, options, pool, adapter
-        self.counters, self.shelf = counters or _ops.Counters(), adapter.shelf_for(fun)
+        self.counters: _ops.Counters = twin.counters if twin else _ops.Counters()
+        self.shelf: Shelf = twin.shelf if twin else adapter.shelf_for(fun)
         self.whole = _trace.Whole(fun, options, self.shelf)
         self.name, self.parameters = self.whole.name, self.whole.parameters
-        self.history, self.shape_warning = History(self.parameters), ShapeWarning(self.name)
+        self.history: History = twin.history if twin else History(self.parameters)
+        self.shape_warning = ShapeWarning(self.name)
         self.functions: weakref.WeakSet[_ops.Function] = weakref.WeakSet()
         self._lock = forks.new_lock()
         self._account: functions.Account | None = None
-        self._is_twin = counters is not None
+        self._twin = twin
         super().__init__(
             self.counters,
             self.parameters.positions,
             self.parameters.names,
-            adapter.others_are_static,
             pool and pool._handle,
         )
         reset.planners.add(self)
@@ -58,7 +58,9 @@ class Planner(_ops.Planner):
     @functools.cached_property
     def branching(self) -> _trace.Branching:
         fun = self.adapter.for_tracer(self.fun)
-        return _trace.Branching(self.name, fun, self.whole, self.options, self.shelf)
+        return _trace.Branching(
+            self.name, fun, self.whole, self.options, self.shelf, self.adapter.is_tentative
+        )
 
     @functools.cached_property
     def span_name(self) -> str:
@@ -81,7 +83,6 @@ class Planner(_ops.Planner):
                 "end. Count it from the start in static_argnums, or use static_argnames."
             )
         self._enrol()
-        args, kwargs = self.adapter.for_signature(args, kwargs)
         with self._lock, log.Miss(self.name, self.counters) as miss:
             plan, traced = self._plan(args, kwargs, leaves)
             plan.bound_leaves = bound_leaves
@@ -118,11 +119,11 @@ class Planner(_ops.Planner):
 
     def _trace_whole(self, args: Args, kwargs: Kwargs) -> Traced | None:
         """Returns None if the function needs the branch tracer."""
+        if self.adapter.direct:
+            return None
         if self.adapter.acts_as_jax:
             return self.whole.plain.trace(*args, **kwargs)
-        if self.adapter.direct or (
-            "branching" in vars(self) and self.branching.has_seen(args, kwargs)
-        ):
+        if "branching" in vars(self) and self.branching.has_seen(args, kwargs):
             return None
         try:
             traced = self.whole.trace(args, kwargs)
@@ -136,15 +137,8 @@ class Planner(_ops.Planner):
         return Tally(self.counters, target.device if target else internals.default_device())
 
     def extend(
-        self, function: Any, plan: Plan, walk: _ops.Walk, label: int, args: Args, kwargs: Kwargs
-    ) -> PyTree:
-        call = Call(self, function._call_unwatched)
-        return self.grow(call, function, plan, walk, label, args, kwargs)
-
-    def grow(
         self,
-        call: Call,
-        function: _ops.Function,
+        function: Any,
         plan: Plan,
         walk: _ops.Walk | None,
         label: int,
@@ -155,12 +149,13 @@ class Planner(_ops.Planner):
         with log.Miss(self.name, self.counters) as miss:
             line = plan.tree.nodes[label].line
             miss.cause = plan.record.cause if line is None else f"{line} read a new value"
-            grow = functools.partial(self.branching.grow, plan, walk, label)
             try:
-                return self.adapter.grow(call, grow, args, kwargs, self._tally(plan.target))
+                return self.branching.grow(
+                    plan, walk, label, self._tally(plan.target), args, kwargs
+                )
             finally:
                 if self.adapter.direct:
-                    # Its plans are dropped whenever a variable changes, but its programs must stay.
+                    # Another form of the function may need the same programs.
                     for family in plan.tree.families:
                         self.shelf.keep(family)
                 self._make_room(function)
@@ -205,18 +200,11 @@ class Planner(_ops.Planner):
 
     # ---- Calls that take no plan, or cannot use it
 
-    def call_when_due(self, function: Any, args: Args, kwargs: Kwargs) -> PyTree:
-        return self.adapter.intercept(Call(self, function._call_unwatched), args, kwargs)
-
     def transform(self, args: Args, kwargs: Kwargs) -> PyTree:
+        if direct := self.adapter.direct:
+            return direct(*args, **kwargs)
         if self.adapter.acts_as_jax:
             return self.whole.plain(*args, **kwargs)
-        if direct := self.adapter.direct:
-            if internals.is_top_level() and not internals.has_tracer(
-                jax.tree.leaves((args, kwargs))
-            ):
-                self.adapter.for_signature(args, kwargs)  # It says what is wrong with an argument.
-            return direct(*args, **kwargs)
         if "branching" not in vars(self) or not self.branching.has_inlined(args, kwargs):
             try:
                 if staged := self.whole.staged(args, kwargs):
@@ -267,8 +255,11 @@ class Planner(_ops.Planner):
     # ---- The report
 
     def _enrol(self) -> None:
-        """A twin, which shares another planner's counters, is reported as a part of that."""
-        if self._account is None and not self._is_twin:
+        """A planner that shares its twin's counters is reported as a part of that."""
+        if self._twin is not None:
+            self._twin._enrol()
+            self._account = self._twin._account
+        elif self._account is None:
             label = functions.EAGER if self.adapter.is_operation else functions.label_for(self.name)
             self._account = functions.Account(self.name, label, self.counters, self.history.records)
             functions.census.enrol(self, self._account)

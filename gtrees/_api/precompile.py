@@ -1,7 +1,6 @@
 """Compiling outside a call: ahead of the first, or beside the later ones."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from .. import _ops, _trace
 from .._base import forks, internals, log
 from .._base.types import Args, Kwargs, Leaf
 from .._compile import Program, between_captures
-from .adapter import Call
 
 
 def precompile(function: Any, args: Args, kwargs: Kwargs) -> None:
@@ -22,7 +20,7 @@ def precompile(function: Any, args: Args, kwargs: Kwargs) -> None:
     stand_ins = jax.tree.map(stand_in, planner.parameters.dynamic(args, kwargs))
     args, kwargs = planner.parameters.replaced(args, kwargs, stand_ins)
     try:
-        planner.adapter.intercept(_call_ahead(function), args, kwargs)
+        _compile(function, args, kwargs)
     except _trace.ReadsValues as read:
         raise TypeError(
             f"{planner.name} reads array values, at {read.line}, so what to compile is known only "
@@ -30,15 +28,11 @@ def precompile(function: Any, args: Args, kwargs: Kwargs) -> None:
         ) from None
 
 
-def _call_ahead(function: Any) -> Call:
-    return Call(function._planner, functools.partial(_compile, function), is_ahead=True)
-
-
 def _compile(function: Any, args: Args, kwargs: Kwargs) -> None:
     planner = function._planner
     if (prepared := function._prepare(args, kwargs)) is None:
         # If an argument is at fault, JAX says how.
-        planner.whole.trace(*planner.adapter.for_signature(args, kwargs))
+        planner.whole.trace(args, kwargs)
         raise RuntimeError(
             f"gtrees.jit({planner.name}).precompile was called inside a JAX transformation, where "
             "calls are left to JAX. Call it outside."
@@ -51,7 +45,7 @@ def _compile(function: Any, args: Args, kwargs: Kwargs) -> None:
             plan.trace_fallback(args, kwargs).lower().compile()
     elif plan.steps:
         if len(plan.tree.nodes) == 1:
-            planner.grow(_call_ahead(function), function, plan, None, 0, args, kwargs)
+            planner.extend(function, plan, None, 0, args, kwargs)
         for node in plan.tree.nodes[1:2]:
             if node.read:
                 raise _trace.ReadsValues(node.read.request.line)

@@ -33,9 +33,6 @@ class PlannerHooks(Protocol):
     def transform(self, args: Args, kwargs: Kwargs) -> PyTree:
         """Makes a call inside a JAX transformation, or with an argument that JAX will refuse."""
 
-    def call_when_due(self, function: Any, args: Args, kwargs: Kwargs) -> PyTree:
-        """Makes a call for which the watch says that the plans may be out of date."""
-
     def declined(
         self, plan: Any, reason: str, is_of_input: bool, leaf: int | None, is_deleted: bool
     ) -> None:
@@ -86,6 +83,16 @@ class OperationHooks(Protocol):
         `why` is "cold", "arguments", "setting", "raised" or the cause that `decide` returned.
         """
         ...
+
+
+class TransformedHooks(Protocol):
+    """The methods of a subclass of `_ops.Transformed`. `args` starts with the bound ones."""
+
+    def _missed(self, args: Args, kwargs: Kwargs) -> PyTree:
+        """Makes a call that no watch has accepted, or that is inside a JAX transformation."""
+
+    def _failed(self, function: Any, error: Exception, args: Args, kwargs: Kwargs) -> PyTree:
+        """Makes a call again, after the function of the watch that accepted it has raised."""
 
 
 class Functions(NamedTuple):

@@ -59,15 +59,12 @@ def stats(device: Any = None) -> Stats:
 class Tally:
     """Counts for a function and for the device that it runs on."""
 
-    def __init__(self, function: _ops.Counters, device: Device, skipped: str | None = None) -> None:
-        self._function, self._device, self._skipped = function, device, skipped
+    def __init__(self, function: _ops.Counters, device: Device) -> None:
+        self._function, self._device = function, device
 
     def on(self, device: Device) -> "Tally":
-        return Tally(self._function, device, self._skipped)
-
-    def without(self, name: str) -> "Tally":
-        return Tally(self._function, self._device, name)
+        return Tally(self._function, device)
 
     def add(self, name: str) -> None:
         for counters in (self._function, _ops.Device.of(self._device).counters):
-            setattr(counters, name, getattr(counters, name) + (name != self._skipped))
+            setattr(counters, name, getattr(counters, name) + 1)

@@ -79,6 +79,13 @@ PIECES_WORTH_IT = 0.8
 # An eager operation is captured at this call of one kind. Capturing takes about as long as a few
 # hundred calls of JAX's, so a kind that stops here has lost little.
 HOT_CALLS = 200
+# A transformation outside `jit` is taken over after this many calls at the least. JAX takes about
+# this much less time to transform an operation than XLA takes to compile it.
+HOT_TRANSFORMATION_CALLS = 24
+# Control flow is compiled by structure from the first call, so a proof saves only its trace.
+HOT_CONTROL_FLOW_CALLS = 200
+# Its compile is expected to take this many times the longest one that JAX has made for it.
+_COMPILES_AGAIN = 2
 
 # On a CPU: XLA gives a kernel to its workers, and gtrees gives a launch to another thread.
 TO_WORKER = 6.6e-6
@@ -100,6 +107,11 @@ _MOST_SCANNED_AT_ONCE = 8
 _SHORTEST_LONG_SCAN = 32
 _MOST_BYTES_COPIED = 64 << 20
 _MOST_UNROLLED_OPERATIONS = 4096
+
+
+def pays(seconds: float, longest_compile: float) -> bool:
+    """Takes what JAX has spent on a transformation's calls, and says whether to take it over."""
+    return seconds >= _COMPILES_AGAIN * longest_compile
 
 
 def is_worth_selecting(branches: Sequence[float]) -> bool:

@@ -17,12 +17,12 @@ from .._api.function import Function
 from .._api.planner import Planner
 from .._api.report import causes
 from .._api.report.causes import Cause
-from .._base import internals
+from .._base import hearing, internals
 from .._base.array import ARRAY_TYPES, Array, to_jax
 from .._base.config import config
 from .._base.types import Args, Kwargs, Leaf, PyTree
 from .._compile import Shelf
-from . import hearing, operands
+from . import operands
 from .recorder import Recorder
 
 # Beyond this a call's time goes to its arithmetic, and comparing its results would be slow.
@@ -215,7 +215,7 @@ class _Call:
         gains_plain = self._definition.is_slow or len(self._primitives) > 1
         if plan.target.reason is not None and not gains_plain:
             return causes.of_plain(plan.target.reason)
-        if not _are_same(function._call_unwatched(tuple(passed), {}), self._results):
+        if not _are_same(function._call_unobserved(tuple(passed)), self._results):
             return _OTHER_BITS
         if not self._primitives and any(type(each) is np.ndarray for each in passed):
             return functools.partial(_upload, function, self._definition.original, form)

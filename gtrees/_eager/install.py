@@ -4,8 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _imports
-from .._base import forks
-from . import stand_ins
+from .._base import forks, stand_ins
 from .routes import ROUTES
 
 _lock = forks.new_lock()

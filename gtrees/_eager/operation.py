@@ -9,10 +9,10 @@ from .._api.report.causes import Cause
 from .._api.report.lines import Notes, ledger
 from .._base import forks, hooks, internals
 from .._base.config import config
+from .._base.stand_ins import StandIn
 from .._base.types import Args, Kwargs, PyTree
 from .._compile import costs
 from . import capture, misses, overflow
-from .stand_ins import StandIn
 
 
 class Operation(_ops.Operation):

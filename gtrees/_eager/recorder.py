@@ -16,7 +16,7 @@ from .._base.types import Leaf, Params, Primitive, PyTree
 from .._compile.keys import outline_of_params
 
 
-class Recorder(internals.TraceBase):
+class Recorder(internals.Relay):
     """Passes each primitive on to the trace that was current when the recorder was made."""
 
     def __init__(self, inputs: Sequence[Leaf]) -> None:
@@ -25,18 +25,13 @@ class Recorder(internals.TraceBase):
         """Each with its parameters and its inputs' types. Those that keep values are left out."""
         self.relies_on_barriers = False
         """Whether a floating-point result could change if the compiler ignored the barriers."""
-        self._parent = internals.current_trace()
-        self._is_tracing = self._parent is not internals.EVAL_TRACE
+        self._is_tracing = self.parent_trace is not internals.EVAL_TRACE
         self._inputs = {id(each): each for each in inputs}
         self._computed: dict[int, Leaf] = {}
 
     def run(self, function: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
         with internals.set_current_trace(self):
             return function(*args, **kwargs)
-
-    def stage_value(self, value: Any) -> Leaf:
-        with internals.set_current_trace(self._parent):
-            return self._parent.stage_value(value)
 
     def process_primitive(
         self, primitive: Primitive, inputs: Sequence[Leaf], params: Params, /
@@ -45,7 +40,7 @@ class Recorder(internals.TraceBase):
         if self._is_tracing and internals.is_plain_upload(primitive, params):
             return list(inputs) if primitive.multiple_results else inputs[0]
         computes = not internals.rearranges(primitive)
-        with internals.set_current_trace(self._parent):
+        with internals.set_current_trace(self.parent_trace):
             stored = [self._stored(each, computes) for each in inputs]
             outputs = primitive.bind(*stored, **params)
         if computes:

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 
 from .._api.report.lines import Notes
-from .._base import internals
+from .._base import internals, stand_ins
 from .._base.array import Array, to_jax
 from .._base.libraries import equinox, flax
+from .._base.stand_ins import StandIn
 from .._base.types import Args, Kwargs
-from . import capture, indexing, jit, methods, modules, splitting, stand_ins, transfers
+from . import capture, indexing, jit, methods, modules, splitting, transfers, transformations
 from .operation import Operation
 from .stacking import with_stacking
-from .stand_ins import StandIn
 
 Replacement = tuple[Any, str, Any]
 """A module or a class, one of its names, and the new value.
@@ -142,11 +142,15 @@ def _of_jax(module: ModuleType) -> list[Replacement]:
         (module, "jit", jit.jit),
         (module, "device_put", Routed("jax", "device_put", module.device_put)),
         (module, "device_get", transfers.reading_directly(module.device_get)),
+        *_wrapped(module, transformations.decorator, *transformations.DECORATORS),
+        *_wrapped(module, transformations.jvp, "jvp"),
+        *_wrapped(module, transformations.vjp, "vjp"),
+        *((each, "impl", transformations.by_structure(each)) for each in internals.CONTROL_FLOW),
         (Array, "copy", methods.COPY),
         (internals.TrueArray, "copy", methods.COPY),
         (internals.KeyArray, "__getitem__", indexing.getitem),
         (internals.KeyArray, "__iter__", indexing.iterate),
-        *_given_true_arrays(module, "make_array_from_single_device_arrays"),
+        *_wrapped(module, _on_true_arrays, "make_array_from_single_device_arrays"),
         *((internals.TrueArray, name, member) for name, member in methods.MEMBERS.items()),
     ]
 
@@ -158,8 +162,13 @@ def _of_functions(module: ModuleType) -> list[Replacement]:
     ]
 
 
-def _given_true_arrays(module: ModuleType, *names: str) -> list[Replacement]:
-    return [(module, name, _on_true_arrays(getattr(module, name))) for name in names]
+def _of_lax(module: ModuleType) -> list[Replacement]:
+    loops = _wrapped(module, transformations.control_flow, *transformations.CONTROL_FLOW)
+    return [*_of_functions(module), *loops]
+
+
+def _wrapped(module: ModuleType, wrap: Callable[[Any], Any], *names: str) -> list[Replacement]:
+    return [(module, name, wrap(stand_ins.original_of(getattr(module, name)))) for name in names]
 
 
 def _of_equinox(module: ModuleType) -> list[Replacement]:
@@ -167,7 +176,7 @@ def _of_equinox(module: ModuleType) -> list[Replacement]:
         (cls, "__call__", modules.equinox_call(cls.__call__, module.EquinoxRuntimeError))
         for cls in equinox.wrapper_types()
     ]
-    return [*calls, *_given_true_arrays(module, "tree_deserialise_leaves", "tree_equal")]
+    return [*calls, *_wrapped(module, _on_true_arrays, "tree_deserialise_leaves", "tree_equal")]
 
 
 def _of_flax(module: ModuleType) -> list[Replacement]:
@@ -206,6 +215,7 @@ def _of_yaml_loaders(module: ModuleType) -> list[Replacement]:
 ROUTES: dict[str, Callable[[ModuleType], list[Replacement]]] = {
     "jax": _of_jax,
     **dict.fromkeys(_LEFT_TO_JAX, _of_functions),
+    "jax.lax": _of_lax,
     "equinox": _of_equinox,
     "flax.nnx": _of_flax,
     "optax.losses._ranking": _of_optax_ranking,

@@ -315,38 +315,44 @@ class Plan:
         After many calls in a row have met a limit, more and more take the fallback at once.
         """
 
-class Watched(enum.Enum):
-    ITEM = 0
+class WatchStep(enum.Enum):
+    CONSTANT = 0
 
-    ATTRIBUTE = 1
+    ITEM = 1
 
-    CALL = 2
+    ATTRIBUTE = 2
 
-    LENGTH = 3
+    CALL = 3
 
     ELEMENTS = 4
 
-    BYTES = 5
+    VALUES = 5
+
+    MISSING = 6
+
+    SAME = 7
+
+    EQUAL = 8
+
+    TYPE = 9
+
+    ALIAS = 10
+
+    CONTENTS = 11
+
+    ARRAY = 12
+
+    LEAF_OF_TYPE = 13
 
 class Watch:
     def __init__(self) -> None: ...
 
-    @property
-    def is_always_due(self) -> bool: ...
+    def add(self, step: WatchStep, place: int, operand: Any | None) -> None: ...
 
-    @is_always_due.setter
-    def is_always_due(self, arg: bool, /) -> None: ...
-
-    def add(self, arg0: Watched, arg1: Any, arg2: Any | None, /) -> None: ...
-
-    def changes(self) -> list[int]: ...
-
-    def take_audit(self) -> bool: ...
-
-    def schedule_audit(self, arg: float, /) -> None: ...
-
-    @staticmethod
-    def charge_audit(arg: float, /) -> None: ...
+    def read(self, roots: Sequence[object]) -> Any:
+        """
+        Returns a tuple of the leaves, or the index of the check that has failed.
+        """
 
 class LayoutKind(enum.Enum):
     RULE = 0
@@ -413,9 +419,7 @@ class ObjectReader:
     def keep_latest(self, count: int) -> None: ...
 
 class Planner:
-    def __init__(self, counters: Counters, static_positions: Sequence[int], static_names: Any, others_are_static: bool, pool: Pool | None) -> None: ...
-
-    def set_watch(self, watch: Watch) -> None: ...
+    def __init__(self, counters: Counters, static_positions: Sequence[int], static_names: Any, pool: Pool | None) -> None: ...
 
 class Function:
     def __call__(self, /, *args, **kwargs):
@@ -426,7 +430,7 @@ class Function:
 
     def __init__(self, planner: Any, bound: tuple, is_binding: bool) -> None: ...
 
-    def _call_unwatched(self, args: tuple, kwargs: dict) -> Any: ...
+    def _call_unobserved(self, args: tuple) -> Any: ...
 
     def _prepare(self, args: tuple, kwargs: dict) -> Any: ...
 
@@ -439,6 +443,28 @@ class Function:
     def _evict(self) -> list: ...
 
     def _forget(self) -> None: ...
+
+class Site:
+    def __init__(self) -> None: ...
+
+    def _add(self, watch: Watch, function: Any) -> None: ...
+
+    def _remove(self, function: Any) -> None: ...
+
+class Transformed:
+    def __call__(self, /, *args, **kwargs):
+        """Call self as a function."""
+
+    def __init__(self, site: Site, fun: Any, bound: tuple) -> None: ...
+
+    @property
+    def _site(self) -> Any: ...
+
+    @property
+    def _fun(self) -> Any: ...
+
+    @property
+    def _bound(self) -> tuple: ...
 
 class Operation:
     def __call__(self, /, *args, **kwargs):

@@ -8,15 +8,14 @@ from .branching import Branching as Branching
 from .caught import has_caught_read as has_caught_read
 from .draws import key_from as key_from
 from .draws import with_key as with_key
-from .errors import Impure as Impure
 from .errors import calls_for_branches as calls_for_branches
 from .errors import needs_values as needs_values
 from .growth import ReadsValues as ReadsValues
+from .limits import GaveUp as GaveUp
 from .reads import BranchTracer as BranchTracer
 from .report import Fork as Fork
 from .report import Way as Way
 from .report import fold as fold
 from .tracer import BranchTrace as BranchTrace
-from .tracer import Summary as Summary
 from .tree import Tree as Tree
 from .whole import Whole as Whole

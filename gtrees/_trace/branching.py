@@ -41,7 +41,13 @@ class Branching:
     """The branch trees of one function, and the ways to call it without one."""
 
     def __init__(
-        self, name: str, fun: Callable[..., Any], whole: Whole, options: Kwargs, shelf: Shelf
+        self,
+        name: str,
+        fun: Callable[..., Any],
+        whole: Whole,
+        options: Kwargs,
+        shelf: Shelf,
+        is_tentative: bool,
     ) -> None:
         self._name, self._fun, self._options, self._shelf = name, fun, options, shelf
         self._parameters = whole.parameters
@@ -49,7 +55,7 @@ class Branching:
         self._inlined: dict[Hashable, None] = {}
         self._trees: weakref.WeakKeyDictionary[Jaxpr, weakref.WeakValueDictionary[Hashable, Tree]]
         self._trees = weakref.WeakKeyDictionary()
-        self.limits = Limits(name)
+        self.limits = Limits(name, is_tentative)
         self._stand_in = self._make_stand_in()
         places_arguments, places_results = internals.placing_options(whole.plain)
         self._is_placed = places_arguments or places_results

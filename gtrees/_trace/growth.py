@@ -19,7 +19,7 @@ from .._compile.subgraph import nbytes, untyped
 from .._plan import Plan
 from .._plan.results import result_nodes
 from .families import Family, Job, Variant, usable_donations
-from .limits import Limits
+from .limits import GaveUp, Limits
 from .requests import Line
 from .stretch import Role, Stretch, TracedValue
 from .tree import Node, Read, Tree
@@ -77,10 +77,6 @@ class Growth:
         assert self.walk is not None
         return self.walk.value(register)
 
-    def detach(self) -> None:
-        """From now on steps run, but are not added to the tree."""
-        self._is_attached = False
-
     def meets_limit(self) -> bool:
         """Whether the path may not grow, in which case the call goes on eagerly."""
         last = self.path[-1][0]
@@ -104,6 +100,9 @@ class Growth:
         """Runs the stretch and appends it to `path`. Returns False if that would pass a limit."""
         if self.walk is None:
             raise ReadsValues(read.request.line)
+        if self._limits.is_tentative and (has_effects or job.stretch.draws):
+            # If what follows raised, the call could not start again.
+            raise GaveUp(f"{read.request.line} reads a value after a draw or an effect")
         self._pass(read.request.line)
         reading = None
         if guard is not None:

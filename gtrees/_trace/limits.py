@@ -9,10 +9,15 @@ from .requests import Line
 from .tree import Tree
 
 
+class GaveUp(Exception):
+    """Ends a tentative call, which has had no effect, where another would go on eagerly."""
+
+
 class Limits:
     """Keeps count of one function's branch trees, and of the limits that they have reached."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_tentative: bool) -> None:
+        self.is_tentative = is_tentative
         self.trees: weakref.WeakSet[Tree] = weakref.WeakSet()
         self.reached: dict[Hashable, str] = {}
         self._name = name
@@ -61,6 +66,8 @@ class Limits:
         )
 
     def _report(self, key: Hashable, line: Line | None, problem: str, remedy: str) -> None:
+        if self.is_tentative:
+            raise GaveUp(problem)
         self.check_strict(problem)
         if key not in self.reached:
             self.reached[key] = problem

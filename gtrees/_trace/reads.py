@@ -30,6 +30,10 @@ class BranchTracer(internals.TracerBase):
     def to_concrete_value(self) -> Any:
         return self._trace.answer(self, sys._getframe(1), is_probe=True)
 
+    def _short_repr(self) -> str:
+        self._trace.has_shown_tracer |= not internals.is_naming_a_function()
+        return super()._short_repr()
+
     def block_until_ready(self) -> "BranchTracer":
         return self
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +27,6 @@ from .reads import BranchTracer, reduce_to
 from .requests import Line, Part, Refusals, Request, identify, users_frame, users_line, users_stack
 from .stretch import Role, Stretch, TracedValue
 from .tree import Node, Read
-
-
-class Summary(NamedTuple):
-    """What one node of a run did, in a form that another run can be compared with."""
-
-    fingerprint: int
-    arrays: Sequence[Any]  # JAX arrays that it closes over.
-    outcome: bytes = b""
-    optional_read: Request | None = None  # Its read, if that could have been refused.
 
 
 class BranchTrace(internals.TraceBase):
@@ -61,10 +52,12 @@ class BranchTrace(internals.TraceBase):
         self._released: set[int] = set()
         self._constants: dict[int, TracedValue] = {}
         self._failure: BaseException | None = None
+        self.has_shown_tracer = False
+        """Whether text has been made of a tracer, where an eager call would have shown a value."""
         self.arguments = [self._new_tracer(aval) for aval in growth.tree.avals]
         for register, tracer in enumerate(self.arguments):
             tracer._value.register = register
-        self._target, self._devices = growth.tree.target, growth.tree.devices
+        self.target, self._devices = growth.tree.target, growth.tree.devices
         for tracer, device in zip(self.arguments, self._devices or (), strict=False):
             tracer._value.device = device
 
@@ -177,7 +170,7 @@ class BranchTrace(internals.TraceBase):
         return self._constants.setdefault(id(operand), self._constant(aval, operand))
 
     def _constant(self, aval: Aval, constant: Any) -> TracedValue:
-        value, target = TracedValue(aval, constant=constant), self._target
+        value, target = TracedValue(aval, constant=constant), self.target
         if self._devices is not None and (device := places.committed_to(constant)):
             value.device = None if device is target.home else device
         return value
@@ -247,33 +240,6 @@ class BranchTrace(internals.TraceBase):
     def has_pending_effects(self) -> bool:
         return self._has_effects
 
-    # ---- For gradients
-
-    def has_run_effects(self) -> bool:
-        return self._growth.has_effects() or self.is_eager
-
-    def keep_no_more_steps(self) -> None:
-        """Says that the rest of this run is right for this call only."""
-        self._growth.detach()
-
-    def signature(self) -> Hashable:
-        return self._target, *self._growth.tree.avals
-
-    def summaries(self, result: Any) -> list[Summary]:
-        """The steps so far, and the one that would compute `result`."""
-        found = [
-            Summary(read.fingerprint, node.arrays, outcome, read.request.asker and read.request)
-            for node, outcome in self._growth.path
-            if (read := node.read)
-        ]
-        if self._is_past_limit or self._expected():
-            return found
-        values = [self._value_of(internals.canonical_value(x)) for x in jax.tree.leaves(result)]
-        last = Stretch(self._tape, values)
-        constants = [value.constant for value in last.having(Role.ARRAY)]
-        arrays = [x for x in constants if not isinstance(x, np.ndarray)]
-        return [*found, Summary(hash((last.fingerprint(TracedValue(None)), last.read)), arrays)]
-
     # ---- Reads
 
     def answer(self, tracer: BranchTracer, frame: FrameType, is_probe: bool) -> Any:
@@ -284,7 +250,7 @@ class BranchTrace(internals.TraceBase):
         if self.is_eager or value.constant is not None:
             return self._array_of(value)
         if is_probe and self._devices is not None and internals.asks_for_source(frame):
-            return _sample_on(value.device or self._target.home)
+            return _sample_on(value.device or self.target.home)
         request = identify(frame, is_probe)
         part = request.part
         if part is not Part.ALL and (aval.size != 1 or (part is Part.INTEGER and aval.shape)):

@@ -11,6 +11,7 @@
 #include "python/call/layouts.h"
 #include "python/call/objects.h"
 #include "python/call/operation.h"
+#include "python/call/transformed.h"
 #include "python/call/watch.h"
 #include "python/memory/memory.h"
 #include "python/plan/draws.h"
@@ -46,6 +47,7 @@ NB_MODULE(_ops, module) {
   bind_layouts(module);
   bind_objects(module);
   bind_function(module);
+  bind_transformed(module);
   bind_operation(module);
   bind_copies(module);
   module.def("set_hooks", [](nb::handle given) {

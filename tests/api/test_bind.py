@@ -73,7 +73,6 @@ def test_a_call_does_not_look_at_the_bound_arrays():
 SLOW_WAYS = {
     "branches": lambda f: gtrees.jit(lambda w, x: f(w, x) if x > 0 else x),
     "pieces": lambda f: gtrees.jit(lambda w, x: jax.debug.callback(lambda _: None, x) or f(w, x)),
-    "gradient": lambda f: gtrees.grad(lambda w, x: f(w, x) * x / 2, 1),
 }
 
 

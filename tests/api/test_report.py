@@ -177,7 +177,7 @@ def test_work_that_keeps_compiling_is_seen_without_timing():
     gtrees.install()
     xs = np.ones(3, np.float32)
     for _ in range(5):
-        jax.lax.scan(lambda total, x: (total + x, None), xs[0], xs)
+        jax.lax.scan(lambda total, x: (jax.debug.callback(lambda: 0) or total, x), xs[0], xs)
     assert re.search("jax.lax.scan: 5 compiles in .* again and again", entry("lax.scan("))
 
 
@@ -192,9 +192,9 @@ def test_timing_counts_transformations_at_the_line_that_calls_them():
             jax.grad(loss)("text")
         for step in range(5):
             got = jax.grad(loss)(0.0)
-            jax.lax.cond(True, lambda n=step: n, lambda: 0)
+            jax.lax.cond(True, lambda n=step: jax.debug.callback(lambda: n), lambda: None)
             jax.jit(jax.vmap(jax.grad(loss))).eval_shape(np.ones(2))
-        assert re.search(r"jax.grad: [\d.]+ m?s, 5 calls.* leaves transf", entry("got = "))
+        assert re.search(r"jax.grad: [\d.]+ m?s, 5 calls.* paid for a compile", entry("got = "))
         assert re.search("5 calls, [56] compiles .* again and again", entry("lax.cond"))
         assert "jnp.sin" not in report() and "eval_shape" not in report() and got == 2
 

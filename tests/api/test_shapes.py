@@ -16,6 +16,7 @@ from jax import ShapeDtypeStruct
 
 import gtrees
 from gtrees._api import shapes
+from gtrees._api.modules.wrapper import function_behind
 from gtrees._compile import Subgraph
 
 
@@ -266,7 +267,7 @@ def test_the_least_recently_used_executable_is_freed(log):
 
 def live_executables(f):
     gc.collect()
-    return len(f._planner.shelf.executables)
+    return len(function_behind(f)._planner.shelf.executables)
 
 
 @pytest.mark.parametrize("kind", ["branches", "pieces", "gradient", "devices"])

@@ -155,7 +155,7 @@ def test_failure_reads_as_under_python(tmp_path, program):
 REPORTED = """
 import io, sys, jax, jax.numpy as jnp
 for _ in range(60):
-    jax.grad(jnp.sin)(1.0)
+    jax.linearize(jnp.sin, 1.0)
 print("done")
 """
 
@@ -174,9 +174,9 @@ def test_report_comes_last_and_leaves_the_status(tmp_path, program, ending, stat
     before, report = re.split(r"\n=+ gtrees report =+\n", errors)
     assert got == [status, "done\n"] and before.endswith(last_words)
     if sys.version_info >= (3, 12):
-        assert "run.py:4  jax.grad(jnp.sin)(1.0)" in report
+        assert "run.py:4  jax.linearize(jnp.sin, 1.0)" in report
     else:  # Without `sys.monitoring` the report sees only the calls that compile.
-        assert re.search(r"run\.py:4  jax\.grad: \d+ compiles? in ", report)
+        assert re.search(r"run\.py:4  jax\.linearize: \d+ compiles? in ", report)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,13 @@ def second_device():
 def program(features, generator, log):
     """Returns a function of `w` and `x`, whose result has the type of `x` or is a scalar."""
 
+    def call_back(y):
+        jax.debug.callback(log.put, y + 1)
+        return y * y
+
+    # A gradient that can reach a callback is not proved pure, even if it never calls it.
+    finish = call_back if "callback" in features else jnp.positive
+
     def fun(w, x):
         y = jnp.sin(w * x)
         if "if" in features:
@@ -42,9 +49,7 @@ def program(features, generator, log):
             y = y * generator.uniform(y.shape)
         if "devices" in features:
             y = jnp.cos(jax.device_put(y, second_device()))
-        if "callback" in features:
-            jax.debug.callback(log.put, y + 1)
-            y = y * y
+        y = finish(y)
         if "cond" in features:
             y = lax.cond(y[1] > y[2], jnp.tanh, jnp.negative, y) + y
         if "devices" in features:
@@ -101,7 +106,11 @@ def test_pair(pair):
         assert x.is_deleted() == ("donation" in features)
     jax.effects_barrier()
     assert_same(results, wanted, 1e-4)
-    assert is_pooled(results) and ours.offset == eager.offset
+    assert ours.offset == eager.offset
+    if features == {"grad", "callback"}:  # JAX itself runs it, so that each effect comes in order.
+        assert [each.fallbacks for each in calls] == [1] * 8 and log.qsize() == 8
+        return
+    assert is_pooled(results)
 
     # Only a callback runs plain, and the pieces around it are launched.
     has_callback = "callback" in features

@@ -142,9 +142,10 @@ def test_a_loop_that_goes_back_and_forth(cpus):
         return x.sum() if y[0] > -9 else 0.0
 
     fast, args = gtrees.grad(fun, (0, 1)), (on(cpus[1], 0, 3), on(cpus[2], 1, 3))
-    fast(*args, 4)
+    first, *others = (jax.device_put(trips, cpus[1]) for trips in (4, 3, 6, 3))
+    fast(*args, first)
     with Counts() as counts:
-        got = [fast(*args, trips) for trips in (3, 6, 3)]
+        got = [fast(*args, trips) for trips in others]
     assert (counts.compiles, counts.xla_compiles, counts.fallbacks) == (0, 0, 0)
     assert_same_place(got, [jax.grad(fun, (0, 1))(*args, trips) for trips in (3, 6, 3)])
 
@@ -187,7 +188,7 @@ def test_under_eager_grad_and_without_capture(cpus):
     assert_same_place(jax.grad(gtrees.jit(loss))(*arguments(0)), want)
     gtrees.config.capture = "never"
     with Counts() as counts:
-        assert_same_place(gtrees.grad(loss)(*arguments(0)), want)
+        assert_same_place(gtrees.jit(jax.grad(loss))(*arguments(0)), want)
     assert counts.fallbacks == counts.launches == 3
 
 
@@ -223,7 +224,7 @@ def test_two_queues_run_at_once(cpus):
         barrier.wait()
         met.append(which)
 
-    fast = gtrees.grad(two_towers(cpus, meet))
+    fast = gtrees.jit(jax.grad(two_towers(cpus, meet)))
     x = on(cpus[1], 0, 3)
     with Counts(cpus[1]) as first, Counts(cpus[2]) as second:
         assert_same_place(fast(x), jax.grad(lambda x: (jnp.sin(x) ** 5).sum())(x))
@@ -281,16 +282,19 @@ def test_threads_share_the_queues(cpus):
 def generated(seed, devices):
     """Each operation reads two earlier values, of which the second is moved if it must be."""
 
+    rng, places, operations = random.Random(seed), [*devices, None, None], []
+    for _ in range(12):
+        a, b = rng.choices(range(len(places)), k=2)
+        must_move = places[b] is not None and places[a] is not places[b]
+        places.append(places[a] or rng.choice(devices) if must_move else places[a])
+        operations.append((rng.choice([jnp.add, jnp.multiply]), a, b, must_move and places[-1]))
+
     def program(*inputs):
-        rng = random.Random(seed)
-        values = [*zip(inputs, [*devices, None], strict=True), (jnp.full(3, 0.5), None)]
-        for _ in range(12):
-            (a, place), (b, other) = rng.choices(values, k=2)
-            if other is not None and place is not other:
-                place = place or rng.choice(devices)
-                b = jax.device_put(b, place)
-            values.append((rng.choice([jnp.add, jnp.multiply])(jnp.sin(a), b), place))
-        return sum(jax.device_put(x, devices[0]).sum() for x, _ in values[-4:]), values[-5][0]
+        values = [*inputs, jnp.full(3, 0.5)]
+        for combine, a, b, target in operations:
+            moved = jax.device_put(values[b], target) if target else values[b]
+            values.append(combine(jnp.sin(values[a]), moved))
+        return sum(jax.device_put(x, devices[0]).sum() for x in values[-4:]), values[-5]
 
     return program
 

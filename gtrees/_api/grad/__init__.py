@@ -1,10 +1,9 @@
-"""`gtrees.grad`, `value_and_grad` and `vjp`.
+"""`gtrees.grad`, `value_and_grad` and `vjp`, and the machinery of all transformations outside jit.
 
-JAX differentiates, and the branch tracer compiles what it does (adapter.py). The result must equal
-JAX's on every call (tracker.py). So a trace observes which code runs (observer.py), and each call
-first checks that what that code can read is as it was (variables.py). Now and then a call is traced
-again and compared (audit.py). Arithmetic among Python numbers stays on the host (numbers.py).
-Writing the transformation again finds the same compiled function (cache.py).
+JAX differentiates, and gtrees compiles what it does (adapter.py). The result must equal JAX's on
+every call. So the function's Python runs every time, on a tape (tape.py, taping.py), and the
+compiled work is found by the structure of that (actions.py, rules.py, work.py). Only a function
+that `_proof` has proved pure is not run. site.py chooses between the two.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +11,9 @@ from typing import Any
 
 import jax
 
-from .cache import PUBLIC, transformed
-from .pullback import with_pullback
+from .transformed import PUBLIC, transformed
 
-_jax_grad, _jax_value_and_grad = jax.grad, jax.value_and_grad
+_jax_grad, _jax_value_and_grad, _jax_vjp = jax.grad, jax.value_and_grad, jax.vjp
 
 
 def grad(
@@ -29,9 +27,8 @@ def grad(
 ) -> Any:
     """Like `jax.grad`, but compiled, and through Python's `if` and `while` too.
 
-    It traces again when something that `fun` reads has changed. If that cannot be watched, or if
-    `fun` changes state, it warns once and runs `jax.grad` on every call. Arguments that are not
-    arrays or numbers are static.
+    `fun` runs on every call, as under `jax.grad`, unless it is proved pure. That is far faster, and
+    `gtrees.explain` names the line that has kept a function from the proof.
 
     >>> def power(x):
     ...     while x < 10:
@@ -41,7 +38,7 @@ def grad(
     [32.0, 8.0]
     """
     settings = argnums, has_aux, holomorphic, allow_int, reduce_axes
-    return transformed(_jax_grad, fun, settings, options)
+    return transformed(((_jax_grad, settings, (*options.items(),)),), fun)
 
 
 def value_and_grad(
@@ -60,7 +57,7 @@ def value_and_grad(
     (9.0, 6.0)
     """
     settings = argnums, has_aux, holomorphic, allow_int, reduce_axes
-    return transformed(_jax_value_and_grad, fun, settings, options)
+    return transformed(((_jax_value_and_grad, settings, (*options.items(),)),), fun)
 
 
 def vjp(
@@ -78,8 +75,16 @@ def vjp(
     >>> float(y), [float(pullback(ct)[0]) for ct in (1.0, 2.0)]
     (9.0, [6.0, 12.0])
     """
-    return transformed(with_pullback, fun, (has_aux, reduce_axes), options)(*primals)
+    if options or reduce_axes:  # These let the caller change the pullback, or are errors.
+        return _jax_vjp(fun, *primals, has_aux=has_aux, reduce_axes=reduce_axes, **options)
+    return transformed(((with_pullback, (has_aux,), ()),), fun)(*primals)
 
 
+def with_pullback(fun: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
+    """Gives `jax.vjp` the form of the other transformations."""
+    return lambda *primals: _jax_vjp(fun, *primals, has_aux=has_aux)
+
+
+with_pullback.__name__ = "vjp"
 PUBLIC.update({_jax_grad: grad, _jax_value_and_grad: value_and_grad})
 grad.__module__ = value_and_grad.__module__ = "gtrees"

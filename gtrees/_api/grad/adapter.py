@@ -1,184 +1,74 @@
-"""Makes a `Function` of one of JAX's transformations, through an adapter for gradients."""
+"""Makes a `Function` of a transformed function of arrays, which runs on the branch tracer."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ... import _ops
-from ..._base.array import HOST_TYPES
-from ..._base.config import refuse_if_strict
-from ..._base.stats import Tally
-from ..._base.types import Args, Kwargs, Leaf, PyTree
-from ..._compile import Shelf
-from .. import reset
-from ..adapter import Adapter, Call
-from ..function import Function
-from ..planner import Planner
-from .names import code_owner
-from .tracker import Tracker
+from ..._base import internals
+from ..._base.types import Args, Leaf, PyTree
+from ..._proof import Unproved
+from ..adapter import Adapter
 
-_MAX_CODES_WARNED_OF = 128
-
-Grow = Callable[[Tally, Args, Kwargs], PyTree]
+Apart = Callable[[Callable[..., PyTree], Sequence[Leaf]], PyTree]
+"""Calls a function on tracers, and keeps the compiler from fusing its primitives."""
 
 
-def code_of(fun: Any) -> Hashable:
-    owner = code_owner(fun)
-    return getattr(owner, "__code__", owner)
+@jax.tree_util.register_pytree_node_class
+class _Static:
+    """Carries a result that is no array through JAX, as part of a tree's structure."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def tree_flatten(self) -> tuple[tuple[()], tuple[type, Any]]:
+        return (), (type(self.value), self.value)
+
+    @classmethod
+    def tree_unflatten(cls, data: tuple[type, Any], _: Any) -> Any:
+        return data[1]
 
 
-@functools.lru_cache(maxsize=_MAX_CODES_WARNED_OF)
-def _warned(code: Hashable) -> set[str]:
-    """Returns the problems that the user has heard of, for all functions with this code."""
-    return set()
+class Transformation(Adapter):
+    """`direct` computes the results with JAX alone, and `traced` from the branch tracer's leaves.
 
-
-_shelf_of = functools.lru_cache(maxsize=128)(lambda code: Shelf())
-reset.caches.append(_warned.cache_clear)
-
-
-class Gradient(Adapter):
-    """Runs `direct`, which is JAX's transformation of `fun`, on the branch tracer.
-
-    That passes closed-over arrays in as arguments, and finds a program by its operations. So
-    tracing again need not compile again. For a backward pass `fun` is None.
+    Neither has an effect, so the caller can go another way if a call raises.
     """
 
-    others_are_static = True
+    is_tentative = True
 
     def __init__(
         self,
-        title: str,
-        fun: Any,
-        direct: Callable[..., Any],
-        argnums: Sequence[int] | None,
-        code: Hashable,
+        decorator: str,
+        direct: Callable[..., PyTree],
+        traced: Callable[..., PyTree],
+        is_installed: bool,
+        labels: Sequence[str] = (),
     ) -> None:
-        self.tracker = Tracker(title, fun, direct, argnums, _warned(code))
-        self.code, self._title = code, title
-        self.direct = functools.partial(_call_direct, self.tracker)
-        self.made_from: tuple[Any, ...] = ()
-        """JAX's transformation, its settings and its options."""
-        self.made_by: tuple[Callable[..., Any], Args] | None = None
-        self.on_trace: Callable[[], None] | None = None
-
-    @property
-    def how(self) -> Hashable:
-        transform, settings, options = self.made_from
-        return transform, settings, *options.items()
-
-    @property
-    def cause(self) -> str | None:
-        return self.tracker.cause
-
-    @cause.setter
-    def cause(self, cause: str | None) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        self.tracker.cause = cause
+        self.decorator, self.direct, self.acts_as_jax = decorator, direct, is_installed
+        self._traced, self._labels = traced, labels
 
     def title(self, fun: Callable[..., Any]) -> str:
-        return self._title
+        return f"{self.decorator} of {fun.__name__}"
 
-    def shelf_for(self, fun: Callable[..., Any]) -> Shelf:
-        return _shelf_of(self.code)
+    def leaf_names(self, names: Sequence[str], args: Args) -> Sequence[str]:
+        return self._labels if len(set(self._labels)) == len(names) else names
 
     def for_tracer(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.update_wrapper(functools.partial(self.tracker.run), fun, updated=())
+        def run(*args: Any, **kwargs: Any) -> PyTree:
+            trace = internals.current_trace()
+            # Compiled, sharded results may be laid out otherwise than JAX's eager ones.
+            if self.acts_as_jax and trace.target.reason:
+                raise Unproved(f"cannot be captured: {trace.target.reason}")
+            result = self._traced(*args, **kwargs)
+            if trace.has_shown_tracer:
+                raise Unproved("makes text of a traced value")
+            leaves, structure = jax.tree.flatten(result)
+            is_data = (jax.Array, np.ndarray)
+            return structure.unflatten(
+                [x if isinstance(x, is_data) else _Static(x) for x in leaves]
+            )
 
-    def for_signature(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        return self.tracker.for_signature(args, kwargs)
-
-    def stays_on_host(self, leaf: Leaf) -> bool:
-        """Arithmetic on these is Python's or NumPy's, and differs from JAX's."""
-        if isinstance(leaf, np.ndarray):
-            return jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype
-        return isinstance(leaf, HOST_TYPES)
-
-    def intercept(self, call: Call, args: Args, kwargs: Kwargs) -> PyTree:
-        return self.tracker.call(_Ways(*call), args, kwargs)
-
-    def grow(self, call: Call, grow: Grow, args: Args, kwargs: Kwargs, tally: Tally) -> PyTree:
-        if self.on_trace is not None:
-            self.on_trace()
-        trace = functools.partial(grow, tally)
-        return self.tracker.miss(_Ways(*call), trace, args, kwargs, is_audit=False)
-
-    def forget(self, planner: Planner, is_for_good: bool) -> None:
-        if is_for_good:
-            self.tracker.fault, self.tracker.has_changed_state = None, False
-            _warned(self.code).clear()
-        self.tracker.forget(_Ways(planner, _no_call))
-
-    def recreate(self) -> tuple[Callable[..., Any], Args] | None:
-        return self.made_by
-
-
-def _call_direct(tracker: Tracker, /, *args: Any, **kwargs: Any) -> PyTree:
-    return tracker.call_direct(args, kwargs)
-
-
-def _no_call(args: Args, kwargs: Kwargs) -> PyTree:
-    raise AssertionError("no call is under way")
-
-
-@dataclasses.dataclass(slots=True)
-class _Ways:
-    """The ways in which the tracker can go on with one call."""
-
-    planner: Planner
-    run: Callable[[Args, Kwargs], PyTree]
-    is_ahead: bool = False
-
-    def set_watch(self, watch: _ops.Watch) -> None:
-        self.planner.set_watch(watch)
-
-    def drop_plans(self) -> None:
-        self.planner.drop_plans()
-
-    def call_unwatched(self, args: Args, kwargs: Kwargs) -> PyTree:
-        return self.run(args, kwargs)
-
-    def call_afresh(self, args: Args, kwargs: Kwargs) -> PyTree:
-        if self.is_ahead:
-            return self.run(args, kwargs)
-        own = self.planner
-        twin = Planner(own.fun, {}, None, _Audit(self), own.counters)
-        twin.name = own.name  # It is a part of what programs and earlier traces are found by.
-        return Function(twin)._call_unwatched(args, kwargs)
-
-    def call_uncompiled(self, args: Args, kwargs: Kwargs, problem: str) -> PyTree:
-        planner = self.planner
-        if self.is_ahead:
-            refuse_if_strict(planner.name, problem)
-            raise TypeError(f"{planner.adapter.title(planner.fun)} is never compiled: {problem}.")
-        planner.count_plain_call(problem)
-        return planner.fun(*args, **kwargs)
-
-
-class _Audit(Gradient):
-    """Traces one call of a gradient again, and leaves that gradient's own plans as they are."""
-
-    def __init__(self, original: _Ways) -> None:
-        vars(self).update(vars(original.planner.adapter))
-        self._original = original
-
-    def grow(self, call: Call, grow: Grow, args: Args, kwargs: Kwargs, tally: Tally) -> PyTree:
-        # The count of traces should not depend on the clock, as audits do.
-        trace = functools.partial(grow, tally.without("traces"))
-        return self.tracker.miss(self._original, trace, args, kwargs, is_audit=True)
-
-    def forget(self, planner: Planner, is_for_good: bool) -> None:
-        planner.drop_plans()
-
-
-def adapter_of(function: Function) -> Gradient:
-    adapter = function._planner.adapter
-    assert isinstance(adapter, Gradient)
-    return adapter
-
-
-def compiled(direct: Callable[..., Any], adapter: Gradient) -> Function:
-    return Function(Planner(direct, {}, None, adapter))
+        run.__name__ = run.__qualname__ = fun.__name__
+        return run

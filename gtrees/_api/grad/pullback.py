@@ -1,40 +1,37 @@
-"""The two halves of `gtrees.vjp`."""
+"""The pullback of a compiled `vjp`, whose backward pass is compiled too."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ... import _proof
 from ..._base import internals
-from ..._trace import BranchTrace
-from ..function import Function
-from .adapter import Gradient, code_of, compiled
+from ..._base.types import Leaf, PyTree
 
-_jax_vjp = jax.vjp
+Compile = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
 
 
 class _Backward:
     """The backward pass of one path through the function."""
 
-    def __init__(self, structure: Any, constants: list[Any], code: Hashable, name: str) -> None:
+    def __init__(self, structure: Any, constants: list[Any], compile: Compile) -> None:
         """`constants` has None for each leaf of JAX's pullback that is passed in."""
-        self._structure, self._constants, self._code, self._name = structure, constants, code, name
+        self.rebuild = functools.partial(_rebuild, structure, constants)
+        self._compile = compile
 
     @functools.cached_property
-    def compiled(self) -> Function:
-        structure, constants = self._structure, self._constants
+    def compiled(self) -> Callable[..., PyTree]:
+        rebuild = self.rebuild
+        return self._compile(lambda residuals, cotangent: rebuild(residuals)(cotangent))
 
-        def pullback(residuals: tuple[Any, ...], /, *cotangent: Any, **kwargs: Any) -> Any:
-            passed = iter(residuals)
-            leaves = [next(passed) if constant is None else constant for constant in constants]
-            return structure.unflatten(leaves)(*cotangent, **kwargs)
 
-        pullback.__name__ = pullback.__qualname__ = f"{self._name}_pullback"
-        title = f"the pullback of gtrees.vjp({self._name})"
-        return compiled(pullback, Gradient(title, None, pullback, None, self._code))
+def _rebuild(structure: Any, constants: list[Any], residuals: tuple[Leaf, ...]) -> Any:
+    passed = iter(residuals)
+    return structure.unflatten([next(passed) if each is None else each for each in constants])
 
 
 @functools.partial(
@@ -48,29 +45,27 @@ class Pullback:
     _backward: _Backward
 
     def __call__(self, *cotangent: Any, **kwargs: Any) -> Any:
-        return self._backward.compiled(self._residuals, *cotangent, **kwargs)
+        if len(cotangent) == 1 and not kwargs:
+            try:
+                return self._backward.compiled(self._residuals, *cotangent)
+            except Exception:
+                pass  # It has had no effect, and JAX says best what is wrong.
+        return self._backward.rebuild(self._residuals)(*cotangent, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._backward.rebuild(self._residuals), name)
 
 
-def with_pullback(
-    fun: Callable[..., Any], has_aux: bool, reduce_axes: Any, **options: Any
-) -> Callable[..., Any]:
-    code, name = code_of(fun), getattr(fun, "__name__", type(fun).__name__)
-
-    def forward(*primals: Any) -> Any:
-        result, pullback, *aux = _jax_vjp(
-            fun, *primals, has_aux=has_aux, reduce_axes=reduce_axes, **options
-        )
-        leaves, structure = jax.tree.flatten(pullback)
-        # A loop's constants would make the last subgraph's results as many as its trips.
-        trace = internals.current_trace()
-        constants = [trace.constant_of(x) if type(trace) is BranchTrace else None for x in leaves]
-        residuals = [x for x, constant in zip(leaves, constants, strict=True) if constant is None]
-        backward = _Backward(structure, constants, code, name)
-        # With no array at all, the backward pass would not know the device of the forward one.
-        residuals = residuals or [jnp.zeros((), bool)]
-        return result, Pullback(tuple(residuals), backward), *aux
-
-    return forward
-
-
-with_pullback.__name__ = "vjp"
+def compile_pullback(pullback: Any, compile: Compile) -> Pullback:
+    """Takes JAX's pullback, on the branch tracer."""
+    leaves, structure = jax.tree.flatten(pullback)
+    leaves, trace = list(map(_proof.as_array, leaves)), internals.current_trace()
+    # A loop's constants would make the last subgraph's results as many as its trips.
+    constants = list(map(trace.constant_of, leaves))
+    residuals = [x for x, constant in zip(leaves, constants, strict=True) if constant is None]
+    # With no array at all, the backward pass would not know the device of the forward one.
+    return Pullback(
+        tuple(residuals or [jnp.zeros((), bool)]), _Backward(structure, constants, compile)
+    )

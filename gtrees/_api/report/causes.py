@@ -39,8 +39,9 @@ EARLY_JIT = Cause(
     "Call gtrees.install() before other imports, or run the script with python -m gtrees.",
 )
 OUTSIDE_JIT = Cause(
-    "gtrees leaves transformations and control flow outside jax.jit to JAX.",
-    "Wrap it in jax.jit, once, outside the loop.",
+    "JAX traces it outside jax.jit. gtrees takes grad, vmap, scan and their like over only once "
+    "their calls would have paid for a compile, and others never.",
+    "None is needed in set-up code. In a loop, wrap it in jax.jit, once, outside the loop.",
 )
 RECOMPILES = Cause(
     "It runs outside jax.jit and compiles again and again, for new functions or new shapes.",

@@ -21,7 +21,7 @@ from ..._base.types import Aval, Device
 from . import causes, places
 from .lines import Amount, Key, ledger
 
-# Python reserves the other ids. A gradient's observer takes whichever is left.
+# Python reserves the other ids.
 _TOOL_IDS = (4, 3)
 # What gtrees' own functions ask of JAX is not the line's doing.
 _OWN_WORK = ("gtrees._api.", "gtrees.memory", "gtrees._trace.", "gtrees._compile.")
@@ -68,6 +68,14 @@ def hear_duration(event: str, duration_secs: float, **details: Any) -> None:
 @functools.lru_cache(maxsize=4096)
 def _compiles_so_far(place: places.Place, name: str | None) -> Iterator[int]:
     return itertools.count()
+
+
+def absorb_transformation(start: FrameType) -> None:
+    """Hears that gtrees takes over the transformation of the line on this stack."""
+    place = (places.find(start) or [None])[0]
+    for key in list(ledger.entries):
+        if key.place == place and key.cause is causes.OUTSIDE_JIT:
+            ledger.absorb(key)
 
 
 def watch_transformations(is_on: bool) -> None:

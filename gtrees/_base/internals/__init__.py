@@ -15,4 +15,6 @@ from .errors import *
 from .jaxprs import *
 from .mlir import *
 from .observing import *
+from .purity import *
+from .taping import *
 from .tracing import *

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax._src import (
     api,
+    api_util,
     config,
     core,
     dtypes,
@@ -209,10 +210,23 @@ def current_trace() -> Any:
     return core.trace_ctx.trace
 
 
+class Relay(TraceBase):
+    """A trace of gtrees' own that sits on top of another, and runs each line of Python once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent_trace: Any = current_trace()
+        self.requires_low = self.parent_trace.requires_low
+
+    def stage_value(self, value: Any) -> Any:
+        with core.set_current_trace(self.parent_trace):
+            return self.parent_trace.stage_value(value)
+
+
 def trace_under_derivatives() -> Any:
     """The innermost trace that is no part of `jvp`, `linearize` or `grad`."""
     trace = current_trace()
-    while type(trace) in (ad.JVPTrace, ad.LinearizeTrace, partial_eval.JaxprTrace):
+    while isinstance(trace, (ad.JVPTrace, ad.LinearizeTrace, partial_eval.JaxprTrace, Relay)):
         trace = trace.parent_trace
     return trace
 
@@ -283,6 +297,12 @@ def asks_in_array_constructor(frame: Any) -> bool:
     while frame.f_code.co_name in RELAYS:
         frame = frame.f_back
     return frame.f_code is _ARRAY_CONSTRUCTOR
+
+
+def is_naming_a_function() -> bool:
+    """Returns whether JAX wants a callable's text, of which it keeps only a name for messages."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is api_util.fun_sourceinfo.__code__ for frame, _ in frames)
 
 
 def is_linearizing(trace: Any) -> bool:

@@ -32,3 +32,24 @@ def recipe_for(cls: type, data: Any, children: Sequence[Any]) -> Instance | None
 def jit_inside(wrapper: Any) -> Any:
     """The jitted function behind one of the libraries' own decorators, or None."""
     return equinox.jit_inside(wrapper) or flax.jit_inside(wrapper)
+
+
+# optax needs no list of versions, as gtrees reads nothing private of it.
+_OPTAX = ("_src", "losses", "projections", "schedules", "transforms", "tree_utils")
+
+
+def pure_packages() -> dict[str, str]:
+    """Returns the packages whose functions and classes are all pure, and call JAX's public ones."""
+    tested = (library for library in (equinox, flax) if library.is_tested())
+    layers = [name for library in tested for name in library.LAYER_MODULES]
+    return dict.fromkeys([*layers, *(f"optax.{name}" for name in _OPTAX)], "")
+
+
+def pure_names() -> dict[str, str]:
+    """Returns other modules, each with those of its functions and classes that are pure."""
+    tested = (library for library in (equinox, flax) if library.is_tested())
+    return {module: names for library in tested for module, names in library.PURE_NAMES.items()}
+
+
+def builds_without_init(cls: type) -> bool:
+    return equinox.builds_without_init(cls) or flax.builds_without_init(cls)

@@ -114,3 +114,34 @@ def failed_check(error: Exception) -> str | None:
     message, stack = module.last_error_info
     lines = [line for line in reversed(stack) if isinstance(line, str)]
     return module._on_error_msg.format(msg=message, stack="".join(lines))
+
+
+# ---- What is pure
+
+LAYER_MODULES = tuple(
+    f"equinox.nn._{name}"
+    for name in """
+        activations attention conv dropout embedding linear misc mlp normalisation pool rnn
+        sequential
+    """.split()  # noqa: SIM905
+)
+"""These compute with JAX's public functions."""
+
+PURE_NAMES = {
+    "equinox._ad": "_GradWrapper _ValueAndGradWrapper filter_grad filter_value_and_grad",
+    "equinox._filters": "combine filter is_array is_inexact_array partition",
+    "equinox._module._module": "Module _ModuleMeta",
+    "equinox._module._prebuilt": "BoundMethod Partial",
+    "equinox._tree": "tree_at",
+    "equinox._vmap_pmap": "_VmapWrapper filter_vmap if_array",
+    "equinox.nn._stateful": "StatefulLayer",
+}
+
+
+def is_tested() -> bool:
+    return _module() is not None
+
+
+def builds_without_init(cls: type) -> bool:
+    """Returns whether JAX rebuilds an instance without calling its class."""
+    return is_tested() and issubclass(cls, _module().Module)

@@ -203,3 +203,72 @@ def is_in_graph_mode(wrapper: Any) -> bool:
 def renews_every_array(wrapper: Any) -> bool:
     """Whether a call gives its objects new arrays in place of those that it leaves alone, too."""
     return isinstance(wrapper, _module("nnx.transforms.compilation").JitWrapped)
+
+
+# ---- What is pure
+
+LAYER_MODULES = (
+    *(f"flax.linen.{name}" for name in ("activation", "attention", "combinators", "dtypes")),
+    *(f"flax.linen.{name}" for name in ("initializers", "linear", "normalization", "pooling")),
+    *("flax.linen.recurrent", "flax.linen.stochastic", "flax.nnx.nn", "flax.nnx.helpers"),
+)
+"""These compute with JAX's public functions."""
+
+PURE_NAMES = {
+    "flax.core.frozen_dict": "FrozenDict freeze unfreeze",
+    "flax.ids": "FlaxId",
+    "flax.linen.kw_only_dataclasses": "_process_class",
+    "flax.linen.module": """
+        Module ModuleBase ParentDescriptor compact create_descriptor_wrapper DescriptorWrapper
+        _wrap_hash merge_param wrap_method_once
+    """,
+    "flax.nnx.graphlib": "ArrayAttr GraphDef NodeAttr NodeDef NodeRef Static VariableDef merge",
+    "flax.nnx.module": "Module ModuleMeta",
+    "flax.nnx.pytreelib": "Object Pytree PytreeMeta PytreeState",
+    "flax.nnx.reprlib": "MappingReprMixin Representable SequenceReprMixin",
+    "flax.nnx.rnglib": "RngCount RngKey RngState RngStream Rngs",
+    "flax.nnx.statelib": "State",
+    "flax.nnx.variablelib": "BatchStat Cache Intermediate Param Variable VariableMeta",
+    "flax.struct": "PyTreeNode dataclass",
+    "flax.training.train_state": "TrainState",
+    "flax.typing": "HashableMapping",
+}
+
+GRAPH_MODULE = "flax.nnx.graphlib"
+"""Its objects name classes, of which `nnx.merge` makes instances without calling `__init__`."""
+
+METHOD_KEYWORD = "method"
+"""With it, linen's `apply` calls a method by its name."""
+
+
+def bookkeeping(cls: type) -> dict[str, Callable[[], Any]]:
+    """Returns the attributes that say nothing of what an instance computes, with their makers."""
+    bases = {f"{each.__module__}.{each.__name__}" for each in cls.__mro__}
+    if "flax.linen.module.Module" in bases:
+        return {"_state": _module("linen.module")._ModuleInternalState}
+    if bases & {"flax.nnx.variablelib.Variable", "flax.nnx.pytreelib.PytreeState"}:
+        return {"_trace_state": _module("nnx.tracers").TraceState}
+    return {"_hash": type(None)} if "flax.core.frozen_dict.FrozenDict" in bases else {}
+
+
+def builds_without_init(cls: type) -> bool:
+    """Returns whether JAX and Flax rebuild an instance without calling its class."""
+    return any(each.__module__.startswith("flax.nnx.") for each in cls.__mro__)
+
+
+def surroundings(cls: type) -> list[tuple[Any, str, Any]]:
+    """Returns what instances of one of Flax's own classes read, besides themselves.
+
+    Each is an object, an attribute, and the value that it must have.
+    """
+    name, module = f"{cls.__module__}.{cls.__name__}", _module("linen.module")
+    if name not in ("flax.linen.module.Module", "flax.nnx.pytreelib.Pytree"):
+        return []
+    settings = sys.modules["flax"].config
+    found: list[tuple[Any, str, Any]] = [(settings, "_values", dict(settings._values))]
+    if name == "flax.linen.module.Module":
+        # Inside another module's method, a new module would become a child of that one.
+        found += [(module._context, "module_stack", [None]), (module._context, "capture_stack", [])]
+        found += [(module._context, "call_info_stack", [])]
+        found += [(module._global_interceptor_stack, "_storage", [])]
+    return found

@@ -23,7 +23,6 @@ inline constexpr Hook kPlan{"plan"};
 inline constexpr Hook kPlanStored{"plan_stored"};
 inline constexpr Hook kExtend{"extend"};
 inline constexpr Hook kTransform{"transform"};
-inline constexpr Hook kCallWhenDue{"call_when_due"};
 inline constexpr Hook kDeclined{"declined"};
 inline constexpr Hook kCompilePlain{"compile_plain"};
 inline constexpr Hook kCompleteError{"complete_error"};
@@ -37,6 +36,10 @@ inline constexpr Hook kLogRecording{"log_recording"};
 // The hooks of an Operation.
 inline constexpr Hook kDecide{"decide"};
 inline constexpr Hook kLeftToJax{"left_to_jax"};
+
+// The hooks of a Transformed.
+inline constexpr Hook kMissed{"_missed"};
+inline constexpr Hook kFailed{"_failed"};
 
 // Hooks that belong to no object. They are set on import, and never freed.
 struct Functions {

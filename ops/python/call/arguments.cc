@@ -1,8 +1,6 @@
 #include "python/call/arguments.h"
 
 #include <algorithm>
-#include <tuple>
-#include <utility>
 
 #include "core/hash.h"
 #include "python/array/array.h"
@@ -72,8 +70,7 @@ void Arguments::flatten(nb::handle args, nb::handle kwargs, const StaticArgument
                         bool expect_plain, Py_ssize_t skipped) {
   expect_plain_ = expect_plain;
   const Py_ssize_t count = PyTuple_Size(args.ptr());
-  others_are_static_ = statics.others;
-  numbers_are_static_ = false;
+  is_filtered_ = false;
   add_word(count);
   for (Py_ssize_t i = skipped; i < count; ++i) {
     const auto names_this = [&](Py_ssize_t position) {
@@ -156,8 +153,7 @@ void Arguments::add_tree(nb::handle object, int depth) {
     add_dictionary(object, nb::handle(), depth);
   } else if (object.is_none()) {
     add_word(reinterpret_cast<uintptr_t>(type));
-  } else if (numbers_are_static_ ? is_python_scalar(type)
-                                 : type == &PyBool_Type && others_are_static_) {
+  } else if (is_filtered_ && is_python_scalar(type)) {
     add_static(object);
   } else if (is_python_scalar(type)) {
     add_word(reinterpret_cast<uintptr_t>(type));
@@ -241,7 +237,7 @@ void Arguments::add_uncommon(nb::handle object, int depth) {
 void Arguments::add_other(nb::handle object, int depth) {
   const nb::object node = call(jax().flatten_one_level, object);
   if (node.is_none()) {
-    if (others_are_static_) {
+    if (is_filtered_) {
       add_static(object);
     } else {
       add_leaf(object, Leaf::Kind::kOther);
@@ -274,11 +270,11 @@ bool Arguments::add_by_layout(nb::handle object, const Layout& layout, int depth
     if (!metadata.is_valid() || !is_dictionary(metadata)) return false;
     key_.values.push_back(checked(PyDict_Copy(metadata.ptr())));
   }
-  const std::pair outside(others_are_static_, numbers_are_static_);
-  if (layout.kind == Layout::Kind::kFiltered) others_are_static_ = numbers_are_static_ = true;
+  const bool outside = is_filtered_;
+  if (layout.kind == Layout::Kind::kFiltered) is_filtered_ = true;
   add_word(kLayout);
   add_tree(child, depth + 1);
-  std::tie(others_are_static_, numbers_are_static_) = outside;
+  is_filtered_ = outside;
   return true;
 }
 

@@ -11,7 +11,6 @@ namespace gtrees::python {
 struct StaticArguments {
   std::vector<Py_ssize_t> positions;  // May count from the end.
   nb::object names;                   // A frozenset.
-  bool others = false;                // Every leaf that is no array or number.
 };
 
 struct Key {
@@ -63,8 +62,7 @@ class Arguments {
   std::vector<nb::object> temporaries_;
   std::vector<Leaf> leaves_;
   bool has_tracer_ = false;
-  bool others_are_static_ = false;
-  bool numbers_are_static_ = false;
+  bool is_filtered_ = false;  // Whether every leaf that is no array is static.
   bool expect_plain_ = false;
 };
 

@@ -8,24 +8,16 @@
 #include "python/base/recycler.h"
 #include "python/base/slots.h"
 #include "python/call/signatures.h"
-#include "python/call/watch.h"
 
 namespace gtrees::python {
 namespace {
 
 // What a function shares with its bindings. Its Python subclass makes their plans.
 struct Planner {
-  int traverse(visitproc visit, void* arg) const {
-    Py_VISIT(watch.ptr());
-    return 0;
-  }
-  void clear() { watch.reset(); }
-
   StaticArguments statics;
   // Python keeps these two alive.
   Counters* counters;
   const PoolHandle* pool;  // Null for the default pool.
-  nb::object watch;        // Only a gradient has one.
 };
 
 // One call in progress.
@@ -58,8 +50,8 @@ class Function {
   }
 
   nb::object call(nb::handle self, nb::handle args, nb::handle kwargs) {
-    if (bound_count_ == 0) return call_with_all(self, args, kwargs, /*asks_watch=*/true);
-    return call_with_all(self, checked(PySequence_Concat(bound_.ptr(), args.ptr())), kwargs, true);
+    if (bound_count_ == 0) return call_with_all(self, args, kwargs);
+    return call_with_all(self, checked(PySequence_Concat(bound_.ptr(), args.ptr())), kwargs);
   }
 
   // The observers' Python runs before and after the call, so it is in no traceback or warning.
@@ -83,10 +75,10 @@ class Function {
   }
 
   // Here and below, `args` starts with the bound arguments.
-  nb::object call_with_all(nb::handle self, nb::handle args, nb::handle kwargs, bool asks_watch) {
+  nb::object call_with_all(nb::handle self, nb::handle args, nb::handle kwargs) {
     const auto call = begin(self, args, kwargs);
     try {
-      return run(*call, asks_watch);
+      return run(*call);
     } catch (const nb::python_error& error) {
       if (error.matches(PyExc_Exception)) {
         hooks::kCompleteError(planner_object_, error.value(), args, call->caller.keywords());
@@ -132,7 +124,7 @@ class Function {
     return call;
   }
 
-  nb::object run(Invocation& call, bool asks_watch) {
+  nb::object run(Invocation& call) {
     std::shared_ptr<Signature> signature;
     if (!look_up(call, signature)) return transform(call);
     // A call that is bound to run plain should cost no more than under jax.jit.
@@ -143,11 +135,6 @@ class Function {
     }
     call.context.read();
     if (call.context.is_under_transformation()) return transform(call);
-    if (const nb::object watch = planner_->watch;
-        watch.is_valid() && asks_watch && nb::inst_ptr<Watch>(watch)->is_due()) {
-      return hooks::kCallWhenDue(planner_object_, call.caller.function, call.caller.args,
-                                 call.caller.keywords());
-    }
     const nb::object plan = find_plan(call, signature, /*is_ahead=*/false);
     const uint64_t fallbacks = planner_->counters->fallbacks;
     nb::object results =
@@ -252,18 +239,14 @@ PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*owner
 
 void bind_function(nb::module_& module) {
   using namespace nb::literals;  // NOLINT(google-build-using-namespace)
-  nb::class_<Planner>(module, "Planner", collected<Planner>())
+  nb::class_<Planner>(module, "Planner")
       .def(
           "__init__",
           [](Planner* self, Counters& counters, std::vector<Py_ssize_t> positions, nb::object names,
-             bool others, const PoolHandle* pool) {
-            new (self) Planner{{std::move(positions), std::move(names), others}, &counters, pool};
+             const PoolHandle* pool) {
+            new (self) Planner{{std::move(positions), std::move(names)}, &counters, pool};
           },
-          "counters"_a, "static_positions"_a, "static_names"_a, "others_are_static"_a,
-          "pool"_a.none())
-      .def(
-          "set_watch", [](Planner& self, const Watch& watch) { self.watch = nb::find(watch); },
-          "watch"_a);
+          "counters"_a, "static_positions"_a, "static_names"_a, "pool"_a.none());
 
   nb::class_<Function>(
       module, "Function",
@@ -271,12 +254,12 @@ void bind_function(nb::module_& module) {
                            {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)}}))
       .def(nb::init<nb::object, nb::tuple, bool>(), "planner"_a, "bound"_a, "is_binding"_a)
       .def(
-          "_call_unwatched",
-          [](nb::pointer_and_handle<Function> self, const nb::tuple& args, const nb::dict& kwargs) {
+          "_call_unobserved",
+          [](nb::pointer_and_handle<Function> self, const nb::tuple& args) {
             const ExitGuard guard;
-            return self.p->call_with_all(self.h, args, kwargs, /*asks_watch=*/false);
+            return self.p->call(self.h, args, nb::handle());
           },
-          "args"_a, "kwargs"_a)
+          "args"_a)
       .def(
           "_prepare",
           [](nb::pointer_and_handle<Function> self, const nb::tuple& args, const nb::dict& kwargs) {

@@ -2,178 +2,198 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
 #include <bit>
-#include <string_view>
 #include <utility>
+
+#include "python/array/array.h"
+#include "python/base/recycler.h"
+#include "python/base/slots.h"
 
 namespace gtrees::python {
 namespace {
 
-// The wait between audits, in traces. It keeps them under 2% of the time.
-constexpr double kTracesBetweenAudits = 64;
-
-// An empty cell, a missing key and a deleted attribute all read as null.
-nb::object or_missing(PyObject* found) {
-  if (found == nullptr) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-    PyErr_Clear();
-  }
-  return nb::steal(found);
-}
-
-// A number or string that is computed again is a new object, but traces alike.
-bool is_same(nb::handle a, nb::handle b) {
-  if (a.is(b)) return true;
-  if (!a.is_valid() || !b.is_valid() || !a.type().is(b.type())) return false;
-  const PyTypeObject* type = Py_TYPE(a.ptr());
+// A number or a string that is computed again is a new object, but means the same.
+bool is_same(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  const PyTypeObject* type = Py_TYPE(a);
+  if (type != Py_TYPE(b)) return false;
   if (type == &PyFloat_Type) {
-    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a.ptr())) ==
-           std::bit_cast<uint64_t>(PyFloat_AsDouble(b.ptr()));
+    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a)) ==
+           std::bit_cast<uint64_t>(PyFloat_AsDouble(b));
   }
-  return (type == &PyLong_Type || type == &PyUnicode_Type) && a.equal(b);
+  return (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyBytes_Type) &&
+         PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-bool has_same_elements(nb::handle a, nb::handle b) {
-  if (!a.is_valid() || !b.is_valid()) return false;
-  const Py_ssize_t count = PyTuple_Size(a.ptr());
-  if (count != PyTuple_Size(b.ptr())) return false;
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    if (!is_same(PyTuple_GetItem(a.ptr(), i), PyTuple_GetItem(b.ptr(), i))) return false;
-  }
-  return true;
-}
-
-class Memory {
- public:
-  explicit Memory(nb::handle owner) {
-    if (PyObject_GetBuffer(owner.ptr(), &buffer_, PyBUF_ANY_CONTIGUOUS) != 0) {
-      throw nb::python_error();
-    }
-  }
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-  ~Memory() { PyBuffer_Release(&buffer_); }
-
-  std::string_view bytes() const {
-    return {static_cast<const char*>(buffer_.buf), static_cast<size_t>(buffer_.len)};
-  }
-
- private:
-  Py_buffer buffer_{};
-};
-
-int traverse_watch(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(Py_TYPE(self));
-  return nb::inst_ready(self) ? nb::inst_ptr<Watch>(self)->traverse(visit, arg) : 0;
+// An error means that the object has another form, unless it is an interrupt.
+void forget_error() {
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  PyErr_Clear();
 }
 
 }  // namespace
 
-nb::object Watch::Place::read() const {
-  switch (kind) {
-    case Kind::kItem:
-      // Most are globals, and for a missing one this makes no exception.
-      if (PyDict_CheckExact(owner.ptr())) {
-        return nb::borrow(PyDict_GetItem(owner.ptr(), name.ptr()));
-      }
-      if (PySequence_Contains(owner.ptr(), name.ptr()) == 0) return {};
-      return or_missing(PyErr_Occurred() != nullptr ? nullptr
-                                                    : PyObject_GetItem(owner.ptr(), name.ptr()));
-    case Kind::kAttribute:
-      return or_missing(PyObject_GenericGetAttr(owner.ptr(), name.ptr()));
-    case Kind::kCall:
-      return or_missing(PyObject_CallFunctionObjArgs(owner.ptr(), name.ptr(), nullptr));
-    case Kind::kLength:
-      return nb::int_(nb::len(owner));
-    case Kind::kElements:
-      return or_missing(PySequence_Tuple(owner.ptr()));
-    case Kind::kBytes:
-      break;
+// It owns what it has read, as a step may run Python, and so let other threads change anything.
+class Watch::Reading {
+ public:
+  void clear() {
+    places.clear();
+    leaves.clear();
   }
-  const Memory memory(owner);
-  return nb::bytes(memory.bytes().data(), memory.bytes().size());
-}
 
-bool Watch::Place::has_changed() const {
-  if (kind == Kind::kBytes) return Memory(owner).bytes() != Memory(value).bytes();
-  return kind == Kind::kElements ? !has_same_elements(read(), value) : !is_same(read(), value);
-}
-
-void Watch::add(Kind kind, nb::object owner, nb::object name) {
-  Place place{kind, std::move(owner), std::move(name), {}};
-  place.value = place.read();
-  places_.push_back(std::move(place));
-}
-
-bool Watch::has_changed() const {
-  // NOLINTNEXTLINE(modernize-loop-convert): adding a place invalidates iterators.
-  for (size_t i = 0; i < places_.size(); ++i) {
-    if (places_[i].has_changed()) return true;
+  bool follow(const Instruction& instruction) {
+    PyObject* operand = instruction.operand.ptr();
+    if (instruction.step == Step::kConstant) return keep(operand);
+    PyObject* value = places[instruction.place].ptr();
+    if (value == nullptr) return instruction.step == Step::kMissing;
+    switch (instruction.step) {
+      case Step::kItem:
+        return PyDict_CheckExact(value) && keep(PyDict_GetItem(value, operand));
+      case Step::kAttribute:
+        return take(PyObject_GenericGetAttr(value, operand));
+      case Step::kCall:
+        return take(PyObject_Vectorcall(operand, &value, 1, nullptr));
+      case Step::kElements:
+        return keep_elements(value, instruction.number);
+      case Step::kValues:
+        return keep_values(value, operand, instruction.number);
+      case Step::kSame:
+        return is_same(value, operand);
+      case Step::kEqual:
+        return is_equal(value, operand);
+      case Step::kType:
+        return has_type(value, operand);
+      case Step::kAlias:
+        return value == places[instruction.number].ptr();
+      case Step::kContents:
+        return has_contents(value, operand, instruction.number);
+      case Step::kArray:
+        leaves.push_back(value);
+        return Py_TYPE(value) == Array::type || has_type(value, jax().true_array);
+      case Step::kLeafOfType:
+        leaves.push_back(value);
+        return has_type(value, operand);
+      case Step::kConstant:
+      case Step::kMissing:
+        break;
+    }
+    return false;
   }
-  return false;
-}
 
-std::vector<size_t> Watch::changes() const {
-  std::vector<size_t> changed;
-  for (size_t i = 0; i < places_.size(); ++i) {
-    if (places_[i].has_changed()) changed.push_back(i);
+  std::vector<nb::object> places;
+  std::vector<PyObject*> leaves;  // Each is in a place too.
+
+ private:
+  bool keep(PyObject* borrowed) {
+    places.push_back(nb::borrow(borrowed));
+    return true;
   }
-  return changed;
+
+  bool take(PyObject* owned) {
+    if (owned == nullptr) forget_error();
+    places.push_back(nb::steal(owned));
+    return true;
+  }
+
+  bool keep_elements(PyObject* sequence, Py_ssize_t count) {
+    const bool is_list = PyList_CheckExact(sequence);
+    if (!is_list && PyTuple_Check(sequence) == 0) return false;
+    if (Py_SIZE(sequence) != count) return false;
+    const auto get = is_list ? PyList_GetItem : PyTuple_GetItem;
+    for (Py_ssize_t i = 0; i < count; ++i) keep(get(sequence, i));
+    return true;
+  }
+
+  bool keep_values(PyObject* dictionary, PyObject* keys, Py_ssize_t count) {
+    if (!PyDict_CheckExact(dictionary) || PyDict_Size(dictionary) != count) return false;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t i = 0, at = 0; i < count; ++i) {
+      PyDict_Next(dictionary, &at, &key, &value);
+      if (!is_same(key, PyTuple_GetItem(keys, i))) return false;
+      keep(value);
+    }
+    return true;
+  }
+
+  static bool has_contents(PyObject* dictionary, PyObject* items, Py_ssize_t count) {
+    if (!PyDict_CheckExact(dictionary) || 2 * PyDict_Size(dictionary) != count) return false;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t i = 0, at = 0; i < count; i += 2) {
+      PyDict_Next(dictionary, &at, &key, &value);
+      if (!is_same(key, PyTuple_GetItem(items, i))) return false;
+      if (!is_same(value, PyTuple_GetItem(items, i + 1))) return false;
+    }
+    return true;
+  }
+
+  static bool is_equal(PyObject* value, PyObject* wanted) {
+    if (Py_TYPE(value) != Py_TYPE(wanted)) return false;
+    const int answer = PyObject_RichCompareBool(value, wanted, Py_EQ);
+    if (answer < 0) forget_error();
+    return answer == 1;
+  }
+};
+
+void Watch::add(Step step, uint32_t place, nb::object operand) {
+  Py_ssize_t number = 0;
+  if (step == Step::kElements || step == Step::kAlias) number = nb::cast<Py_ssize_t>(operand);
+  if (step == Step::kValues || step == Step::kContents) {
+    number = static_cast<Py_ssize_t>(nb::cast<nb::tuple>(operand).size());
+  }
+  instructions_.push_back({step, place, number, std::move(operand)});
 }
 
-// A pause counts for one trace at most, so a function that is seldom called is seldom audited.
-bool Watch::wants_audit() {
-  if (trace_time_ == Seconds::zero()) return false;
-  const Clock::time_point now = Clock::now();
-  time_to_audit_ -= std::min<Seconds>(now - std::exchange(last_call_, now), trace_time_);
-  return time_to_audit_ <= Seconds::zero() && now.time_since_epoch() >= earliest_audit_;
-}
-
-bool Watch::take_audit() {
-  if (!wants_audit()) return false;
-  schedule_audit(trace_time_.count());
-  return true;
-}
-
-void Watch::schedule_audit(double seconds) {
-  trace_time_ = Seconds(seconds);
-  time_to_audit_ = kTracesBetweenAudits * trace_time_;
-  last_call_ = Clock::now();
-}
-
-void Watch::charge_audit(double seconds) {
-  earliest_audit_ = Clock::now().time_since_epoch() + std::chrono::duration_cast<Clock::duration>(
-                                                          kTracesBetweenAudits * Seconds(seconds));
+nb::object Watch::read(std::span<const nb::handle> roots, size_t* failed) const {
+  static auto* const kReadings = new Recycler<Reading>();
+  const auto reading = kReadings->borrow();
+  for (const nb::handle root : roots) reading->places.push_back(nb::borrow(root));
+  for (const Instruction& instruction : instructions_) {
+    if (reading->follow(instruction)) continue;
+    if (failed != nullptr) *failed = &instruction - instructions_.data();
+    return {};
+  }
+  const nb::object leaves = checked(PyTuple_New(std::ssize(reading->leaves)));
+  for (Py_ssize_t i = 0; PyObject* leaf : reading->leaves) {
+    PyTuple_SetItem(leaves.ptr(), i++, Py_NewRef(leaf));
+  }
+  return leaves;
 }
 
 int Watch::traverse(visitproc visit, void* arg) const {
-  for (const Place& place : places_) {
-    Py_VISIT(place.owner.ptr());
-    Py_VISIT(place.value.ptr());
-  }
+  for (const Instruction& instruction : instructions_) Py_VISIT(instruction.operand.ptr());
   return 0;
 }
 
 void bind_watch(nb::module_& module) {
-  static std::array<PyType_Slot, 2> slots{
-      {{Py_tp_traverse, reinterpret_cast<void*>(traverse_watch)}, {}}};
-  nb::enum_<Watch::Kind>(module, "Watched")
-      .value("ITEM", Watch::Kind::kItem)
-      .value("ATTRIBUTE", Watch::Kind::kAttribute)
-      .value("CALL", Watch::Kind::kCall)
-      .value("LENGTH", Watch::Kind::kLength)
-      .value("ELEMENTS", Watch::Kind::kElements)
-      .value("BYTES", Watch::Kind::kBytes);
-  nb::class_<Watch>(module, "Watch", nb::type_slots(slots.data()))
+  using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+  nb::enum_<Watch::Step>(module, "WatchStep")
+      .value("CONSTANT", Watch::Step::kConstant)
+      .value("ITEM", Watch::Step::kItem)
+      .value("ATTRIBUTE", Watch::Step::kAttribute)
+      .value("CALL", Watch::Step::kCall)
+      .value("ELEMENTS", Watch::Step::kElements)
+      .value("VALUES", Watch::Step::kValues)
+      .value("MISSING", Watch::Step::kMissing)
+      .value("SAME", Watch::Step::kSame)
+      .value("EQUAL", Watch::Step::kEqual)
+      .value("TYPE", Watch::Step::kType)
+      .value("ALIAS", Watch::Step::kAlias)
+      .value("CONTENTS", Watch::Step::kContents)
+      .value("ARRAY", Watch::Step::kArray)
+      .value("LEAF_OF_TYPE", Watch::Step::kLeafOfType);
+  nb::class_<Watch>(module, "Watch", collected<Watch>())
       .def(nb::init<>())
-      .def_rw("is_always_due", &Watch::is_always_due)
-      .def("add", &Watch::add, nb::arg(), nb::arg(), nb::arg().none())
-      .def("changes", &Watch::changes)
-      .def("take_audit", &Watch::take_audit)
-      .def("schedule_audit", &Watch::schedule_audit)
-      .def_static("charge_audit", &Watch::charge_audit);
+      .def("add", &Watch::add, "step"_a, "place"_a, "operand"_a.none())
+      .def(
+          "read",
+          [](const Watch& self, const std::vector<nb::handle>& roots) {
+            size_t failed = 0;
+            const nb::object leaves = self.read(roots, &failed);
+            return leaves.is_valid() ? leaves : nb::cast(failed);
+          },
+          "roots"_a, "Returns a tuple of the leaves, or the index of the check that has failed.");
 }
 
 }  // namespace gtrees::python

@@ -1,70 +1,55 @@
-// What a gradient's variables held when it was traced, and when to trace it again to be sure.
-// gtrees/_api/grad/variables.py picks the variables.
+// Checks that some objects, and all that a function can reach from them, still have the form that
+// was proved pure, and collects their arrays. gtrees/_proof/walk.py writes the checks.
 #pragma once
 
-#include <chrono>
-#include <deque>
+#include <span>
 #include <vector>
 
 #include "python/base/jax.h"
 
 namespace gtrees::python {
 
-// Use it with the GIL held.
+// It is a list of steps over numbered places. The first places hold the roots, and each step that
+// reads something fills the next ones. Use it with the GIL held, and add no step after a read.
 class Watch {
  public:
-  enum class Kind : uint8_t {
-    kItem,       // `owner[name]`.
-    kAttribute,  // `object.__getattribute__(owner, name)`.
-    kCall,       // `owner(name)`.
-    kLength,     // `len(owner)`.
-    kElements,   // `tuple(owner)`.
-    kBytes,      // The memory of `owner`, which is contiguous.
+  enum class Step : uint8_t {
+    // These read. What is missing reads as null, which only kMissing accepts.
+    kConstant,   // The operand itself.
+    kItem,       // `place[operand]`, of a dictionary.
+    kAttribute,  // `object.__getattribute__(place, operand)`.
+    kCall,       // `operand(place)`.
+    kElements,   // All elements of a tuple or a list, of which there must be `operand`.
+    kValues,     // All values of a dictionary, whose keys must be the tuple `operand`, in order.
+    // These check.
+    kMissing,
+    kSame,      // It is the operand, or a number or text that cannot be told from it.
+    kEqual,     // It is the operand, or has its type and equals it.
+    kType,      // Its type is exactly the operand.
+    kAlias,     // It is the object in the place whose number is the operand.
+    kContents,  // It is a dictionary with the same keys and values as the tuple has in turn.
+    // These check, and collect a leaf.
+    kArray,      // It is one of JAX's arrays or of ours.
+    kLeafOfType  // Its type is exactly the operand.
   };
 
-  // Whether this call must go to Python instead of its plan. Each call asks once.
-  bool is_due() { return is_always_due || has_changed() || wants_audit(); }
-
-  // Notes what the place holds now.
-  void add(Kind kind, nb::object owner, nb::object name);
-  bool has_changed() const;
-  // The indices of the places that hold something else by now.
-  std::vector<size_t> changes() const;
-
-  // Whether enough time has passed to pay for another trace. Only one caller is told so.
-  bool take_audit();
-  // Starts the wait for the next audit, given how long a trace takes.
-  void schedule_audit(double seconds);
-  // Makes all watches wait, so that the audits of many functions stay within one budget.
-  static void charge_audit(double seconds);
+  void add(Step step, uint32_t place, nb::object operand);
+  // Returns a tuple of the leaves. If a check fails it returns null, and sets `failed` to its
+  // index.
+  nb::object read(std::span<const nb::handle> roots, size_t* failed = nullptr) const;
 
   int traverse(visitproc visit, void* arg) const;
 
-  bool is_always_due = false;
-
  private:
-  using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
-
-  struct Place {
-    nb::object read() const;
-    bool has_changed() const;
-
-    Kind kind;
-    nb::object owner;
-    nb::object name;
-    nb::object value;  // Null if there was none.
+  struct Instruction {
+    Step step;
+    uint32_t place;
+    Py_ssize_t number;  // The operand of kElements and kAlias, or the length of a tuple.
+    nb::object operand;
   };
+  class Reading;
 
-  bool wants_audit();
-
-  static inline Clock::duration earliest_audit_{};  // Since the clock began.
-
-  // Reading a place may run Python, which may add one. A deque then moves none of the others.
-  std::deque<Place> places_;
-  Seconds trace_time_{};  // Zero while no audit is scheduled.
-  Seconds time_to_audit_{};
-  Clock::time_point last_call_;
+  std::vector<Instruction> instructions_;
 };
 
 void bind_watch(nb::module_& module);

@@ -152,30 +152,22 @@ def test_an_int_is_static_where_it_must_be(use):
     assert fast.stats().fallbacks == 0
 
 
-def test_a_call_that_has_drawn_does_not_start_again():
+def test_a_call_that_reads_after_a_draw_draws_once():
     generator = gtrees.random.Generator(0)
-
-    def fun(x, n):
-        return jax.lax.fori_loop(0, n, lambda _, y: y * y, x) if generator.uniform() < 2 else 0.0
-
-    with pytest.raises(ValueError, match="traces an argument that is an int"):
-        gtrees.grad(fun)(1.0, 1)
-    assert generator.offset == 4
     fast = gtrees.grad(lambda x, beta: x * (1 - beta) if generator.uniform() < 2 else 0.0)
     assert [float(fast(1.0, beta)) for beta in (0.5, 0.25, 0.75)] == [0.5, 0.75, 0.25]
-    assert generator.offset == 16
+    assert generator.offset == 12 and "reads a value after a draw" in str(gtrees.explain(fast))
 
 
-def test_a_static_argument_must_not_change_unnoticed():
+def test_any_object_can_be_an_argument():
     class Plain:
         scale = 2.0
 
-    fast = gtrees.grad(lambda x, options: x * options["first"].scale)
-    with pytest.raises(TypeError, match=r"args\[1\]\['first'\].*Plain is mutable and hashed by id"):
-        fast(1.0, {"first": Plain()})
-    with pytest.raises(TypeError, match=r"kwargs\['options'\].*set cannot be hashed"):
-        fast(1.0, options={1})
-    assert float(fast(1.0, {"first": Plain})) == 2
+    fast, options = gtrees.grad(lambda x, options: x * options["first"].scale), Plain()
+    assert float(fast(1.0, {"first": options})) == float(fast(1.0, {"first": Plain})) == 2
+    options.scale = 3.0
+    assert float(fast(1.0, options={"first": options})) == 3
+    assert fast.stats().fallbacks == 0
 
 
 def test_transformations_nest():
@@ -297,7 +289,7 @@ def test_a_pullback_is_a_pytree(jit):
     assert len(traces) == 1
 
 
-def test_a_captured_forward_with_a_plain_backward():
+def test_a_backward_rule_that_calls_back_is_left_to_jax():
     @jax.custom_vjp
     def square(x):
         return x * x
@@ -310,7 +302,7 @@ def test_a_captured_forward_with_a_plain_backward():
         for seed in range(3):
             x = array(seed, 2)
             assert_same(gtrees.vjp(square, x)[1](x), (2 * x * x,))
-    assert (counts.recordings + counts.replays, counts.fallbacks) == (3, 3)
+    assert (counts.recordings + counts.replays, counts.fallbacks) == (0, 3)
 
 
 # ---- Random draws

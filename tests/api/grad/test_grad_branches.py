@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checks import array, assert_same, is_pooled, sample
 from counts import Counts
+from transforming import way_of
 
 import gtrees
 
@@ -36,8 +37,8 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_new_trip_count_compiles_nothing(way):
     fast = WAYS[way](relax)
-    calls = [(array(trips, 3), array(-trips % 99, 3), float(trips)) for trips in (4, 3, 9, 6)]
-    wanted = [jax.grad(relax)(w, x, jnp.asarray(trips)) for w, x, trips in calls]
+    calls = [(array(trips, 3), array(-trips % 99, 3), jnp.float32(trips)) for trips in (4, 3, 9, 6)]
+    wanted = [jax.grad(relax)(*args) for args in calls]
     assert_same(fast(*calls[0]), wanted[0])
     with Counts() as new:
         assert_same([fast(*args) for args in calls[1:]], wanted[1:])
@@ -112,18 +113,19 @@ def test_pullbacks_of_different_paths_in_any_order():
         assert_same(made[index](index + 1.0), jax.vjp(relax, *calls[index])[1](index + 1.0))
 
 
-def test_past_a_limit_it_goes_on_eagerly():
-    w, x = array(0, 3), array(1, 3)
-    wanted = jax.grad(relax)(w, x, jnp.asarray(4.0))
+@pytest.mark.filterwarnings("error")
+def test_past_a_limit_its_python_runs_on_every_call():
+    args, fast = (array(0, 3), array(1, 3), jnp.asarray(4.0)), gtrees.grad(relax)
     gtrees.config.max_subgraphs = 8
-    with pytest.warns(UserWarning, match="max_subgraphs"):
-        assert_same(gtrees.grad(relax)(w, x, 4.0), wanted)
-    assert_same(gtrees.grad(relax)(w, x, 4.0), wanted)
+    for _ in range(3):
+        way, got = way_of(lambda: fast(*args))
+        assert_same(got, jax.grad(relax)(*args))
+    assert way == "taped" and "it has 8 subgraphs" in str(gtrees.explain(fast))
 
 
 def test_explain_shows_the_backward_pass():
     fast = gtrees.grad(relax)
-    fast(array(0, 3), array(1, 3), 3.0)
+    fast(array(0, 3), array(1, 3), jnp.float32(3))
     assert "(backward) `while t < until:`" in str(gtrees.explain(fast))
 
 

@@ -8,6 +8,7 @@ import gc
 import operator
 import sys
 import threading
+import time
 import types
 import weakref
 
@@ -246,10 +247,10 @@ def test_a_change_is_seen(name, monkeypatch):
         change(value)
         wanted = float(jax.grad(fun)(1.0))
         seen.add(wanted)
-        assert float(held(1.0)) == wanted
+        assert float(held(1.0)) == float(gtrees.grad(fun)(1.0)) == wanted
         with Counts() as counts:
             assert float(held(1.0)) == float(gtrees.grad(fun)(1.0)) == wanted
-        assert counts.traces == 0
+        assert (counts.traces, counts.fallbacks) == (0, 0), gtrees.explain(held)
     assert len(seen) == 2
 
 
@@ -337,7 +338,7 @@ def test_written_afresh_in_a_function_with_the_same_batch():
             x[0] = seed // 2
             w = array(seed, 3)
             assert_same(gradient(w, x, (seed + 1) / (seed + 1)), 2 * w * x)
-    assert counts.traces == 2
+    assert counts.fallbacks == 0
 
 
 @pytest.mark.parametrize("make", [array, sample])
@@ -351,7 +352,7 @@ def test_a_new_batch_compiles_nothing(make):
         for batch in batches:
             np.testing.assert_allclose(gradient(w, batch), batch, 1e-6)
             np.testing.assert_allclose(gtrees.to_jax(gradient(w, batch=batch)), batch, 1e-6)
-    assert counts.traces >= 12
+    assert counts.traces == 0
     assert (counts.compiles, counts.xla_compiles, counts.fallbacks) == (0, 0, 0)
 
 
@@ -380,9 +381,18 @@ def test_functions_of_one_code_stay_apart():
     assert [float(gtrees.grad(lambda x, k=k: k * x)(1.0)) for k in range(3)] == [0, 1, 2]
 
 
-def test_old_batches_are_let_go():
+@pytest.mark.parametrize(
+    "close_over",
+    [
+        lambda batch: lambda x: (x * batch).sum(),
+        lambda batch: lambda x: (x * batch).sum() + 0 * time.time(),
+        lambda batch: functools.partial(lambda batch, x: (x * batch).sum(), batch),
+    ],
+    ids=["proved", "taped", "partial"],
+)
+def test_old_batches_are_let_go(close_over):
     def gradient(batch):
-        return gtrees.grad(lambda x: (x * batch).sum())(1.0)
+        np.testing.assert_allclose(gtrees.grad(close_over(batch))(1.0), sum(batch.tolist()), 1e-5)
 
     batches = []
     for seed in range(20):
@@ -390,9 +400,6 @@ def test_old_batches_are_let_go():
         batches.append(weakref.ref(batch))
         gradient(batch)
     del batch
-    gc.collect()
-    assert sum(each() is not None for each in batches) <= 8
-    gtrees.reset()
     gc.collect()
     assert not any(each() is not None for each in batches)
 

@@ -68,8 +68,7 @@ def test_a_gradient_of_a_known_class_needs_no_python(name):
     ours, tree = gtrees.grad(loss), KNOWN[name]()
     for _ in range(3):
         assert_same(ours(tree), jax.grad(loss)(tree))
-    # Now and then a gradient is traced again to be sure of it.
-    assert [] in [python_frames(lambda: ours(tree)) for _ in range(3)]
+    assert python_frames(lambda: ours(tree)) == []
     assert ours.stats().fallbacks == 0
 
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base import forks
+from . import forks
 
 # An operation's warnings are attributed to lines of these packages.
 _PACKAGES = ("jax.", "jaxlib.", "numpy.", "gtrees.")

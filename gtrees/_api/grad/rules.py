@@ -1,0 +1,100 @@
+"""Tells whether a function with a derivative rule of its own can go on a tape.
+
+JAX runs the rule's Python on every call, and compiled work would not. So the rule must be proved
+pure, and what it reads is then a part of the structure by which that work is found.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+from jax.core import eval_context
+
+from ... import _proof
+from ..._base import internals
+from ..._base.types import Aval, Jaxpr, Leaf, Params, Primitive
+from .. import reset
+from .actions import Action, Unsupported, intern
+
+_MAX_FORMS = 4
+# A rule whose variables keep changing is not worth proving again.
+_MAX_PROOFS = 64
+
+
+class Proved(NamedTuple):
+    """A rule of the user's, as it was when it was called."""
+
+    form: _proof.Form
+    functions: tuple[Callable[..., Any], ...]
+
+    def holds(self) -> bool:
+        return self.form.read([self.functions]) is not None
+
+
+class _Proofs:
+    """The forms of the rules with one code."""
+
+    def __init__(self) -> None:
+        self._forms: collections.deque[_proof.Form] = collections.deque(maxlen=_MAX_FORMS)
+        self._count, self._reason = 0, "its variables keep changing"
+
+    def find(self, functions: tuple[Callable[..., Any], ...]) -> Proved:
+        for form in list(self._forms):
+            if (proved := Proved(form, functions)).holds():
+                return proved
+        self._count += 1
+        if self._count <= _MAX_PROOFS:
+            try:
+                form = _proof.prove([functions], ["the rule"], _proof.HostValues(), is_shared=True)
+            except _proof.Unproved as error:
+                self._reason = str(error)
+            else:
+                self._forms.appendleft(form)
+                return Proved(form, functions)
+        raise Unsupported(f"a derivative rule is not proved pure: {self._reason}")
+
+
+_proofs_of = functools.lru_cache(maxsize=256)(lambda codes: _Proofs())
+reset.caches.append(_proofs_of.cache_clear)
+
+
+def action_of_call(
+    primitive: Primitive, bodies: Sequence[Any], avals: Sequence[Aval], params: Params
+) -> tuple[Action, Proved | None]:
+    """Traces the function once, as `jax.jit` would. There is no proof if the rule is JAX's own."""
+    if (rule := internals.rule_in(bodies)) is None:
+        raise Unsupported("a function with a derivative rule has arguments without derivatives")
+    proved, identity = None, rule.functions
+    if _proof.fixed_parts(rule.functions) is None:
+        if rule.is_batched:
+            raise Unsupported("a function with a derivative rule of its own is under an inner vmap")
+        codes = tuple(getattr(each, "__code__", type(each)) for each in rule.functions)
+        proved = _proofs_of(codes).find(rule.functions)
+        if proved.form.draws:
+            raise Unsupported("a derivative rule draws random numbers")
+        identity = proved.form
+
+    def stage() -> _Staged:
+        def call(*inputs: Leaf) -> Sequence[Leaf]:
+            return internals.bind_bodies(primitive, bodies, inputs, params)
+
+        with eval_context():
+            return _Staged(jax.make_jaxpr(call)(*avals), internals.notes_of_run(bodies[0]))
+
+    key = identity, rule.wrapping, params["symbolic_zeros"], internals.trace_context(), *avals
+    action = intern(key, stage)
+    internals.pretend_run(bodies[0], cast(_Staged, action.run).notes)
+    return action, proved
+
+
+class _Staged(NamedTuple):
+    """Runs a call of a function with its rule."""
+
+    jaxpr: Jaxpr
+    notes: Sequence[Any]
+    """What JAX has noted as it ran the function, such as the structure of the results."""
+
+    def __call__(self, *inputs: Leaf) -> Sequence[Leaf]:
+        return internals.jaxpr_as_fun(self.jaxpr)(*inputs)

@@ -1,0 +1,111 @@
+"""What a proof gives: a watch, and a way to run copies of the objects that it accepts."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _ops
+from .._base import hearing
+from .._base.types import Leaf, PyTree
+from . import lists
+from .code import Unproved
+from .copies import Copy, Node
+from .host import HostTracer, NeedsValue, Uses
+
+
+@dataclasses.dataclass(eq=False)
+class Form:
+    """All that some roots are and can reach, except for their leaves."""
+
+    watch: _ops.Watch
+    nodes: Sequence[Node]
+    labels: Sequence[str]
+    """What the user calls each leaf."""
+    on_host: dict[int, np.dtype | None]
+    """The leaves that are NumPy's, with their dtypes, and those that are Python's floats."""
+    has_rules: bool
+    """Whether it can reach a derivative rule of the user's."""
+    needs: Sequence[weakref.ref[Any]]
+    """Once one of these objects is gone, the watch will never accept anything again."""
+
+    draws: bool
+    """Whether it can reach one of gtrees' generators."""
+    held: dict[str, int]
+    """The addresses of the shared arrays, which a trace keeps alive, by their labels."""
+    subjects: Sequence[str]
+    """The label of what each of the watch's steps is about."""
+    cause: str | None = None
+    """Why an earlier form would not do."""
+
+    def read(self, roots: Sequence[Any]) -> Sequence[Leaf] | None:
+        """Returns the leaves, or None if the roots have another form."""
+        found = self.watch.read(roots)
+        return None if isinstance(found, int) else found
+
+    def difference(self, roots: Sequence[Any]) -> str | None:
+        found = self.watch.read(roots)
+        return f"`{self.subjects[found]}` changed" if isinstance(found, int) else None
+
+    def is_outdated_by(self, new: "Form") -> bool:
+        return any(new.held.get(label, old) != old for label, old in self.held.items())
+
+    def call(self, use: Callable[..., PyTree], leaves: Sequence[Leaf]) -> PyTree:
+        """Calls `use` with copies of the roots."""
+        return use(*Copy(leaves, self.nodes).roots)
+
+    def trace(self, use: Callable[..., PyTree], tracers: Sequence[Leaf]) -> PyTree:
+        """Does the same on the branch tracer. It returns only if the run can stand for all others.
+
+        Otherwise it raises `NeedsValue`, `Unproved`, or what the run has raised.
+        """
+        uses, leaves, result = Uses(), list(tracers), None
+        for index, dtype in self.on_host.items():
+            leaves[index] = HostTracer(leaves[index], self.labels[index], dtype, uses)
+        copy = Copy(leaves, self.nodes)
+        try:
+            with hearing.until_warning() as heard:
+                result = use(*copy.roots)
+        except Exception:
+            if label := uses.refused or uses.probed:
+                raise NeedsValue(label) from None
+            raise
+        if uses.refused:
+            raise NeedsValue(uses.refused)
+        if heard:
+            raise Unproved(f"gives a warning: {heard[0]}")
+        if copy.has_changed():
+            raise Unproved("changes an object that it was given or has closed over")
+        _check_result(result, copy)
+        return result
+
+
+def _check_result(result: PyTree, copy: Copy) -> None:
+    """Every call will return the same objects, apart from the arrays."""
+    leaves, structure = jax.tree.flatten(result)
+    for leaf in leaves:
+        if type(leaf) is HostTracer:
+            leaf.refuse()
+        if not isinstance(leaf, jax.Array) and not is_immutable(leaf):
+            raise Unproved(f"returns a {type(leaf).__name__}")
+    if any(map(copy.is_in, node_data(structure))):
+        raise Unproved("returns a pytree that holds a function or an object among its metadata")
+
+
+def is_immutable(leaf: Leaf) -> bool:
+    """Returns whether all calls can return this very object, which is no JAX array."""
+    if type(leaf) is np.ndarray:
+        return leaf.dtype == jax.dtypes.float0
+    return isinstance(leaf, (int, float, complex, np.number, np.bool_)) or lists.is_constant(leaf)
+
+
+def node_data(structure: Any) -> Iterator[Any]:
+    """Yields the class and the metadata of each node of a pytree that is not built in."""
+    waiting = [structure]
+    while waiting:
+        waiting += (node := waiting.pop()).children()
+        if (found := node.node_data()) and found[0] not in (tuple, list, dict, type(None)):
+            yield found

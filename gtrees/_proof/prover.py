@@ -1,0 +1,258 @@
+"""Follows functions to all that their code names, and draws the conclusion."""
+
+import enum
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base import internals, libraries
+from .._base.owners import Owner, owner_of_file
+from .._base.stand_ins import original_of
+from .._ops import WatchStep as Step
+from . import classes, code, lists
+from .code import Chain, Unproved, Variable
+from .copies import MISSING, Node, kept
+from .form import Form
+from .host import HostValues
+from .walk import Facts, Spot
+
+# An object of the user's may have an attribute of one of these names, but so do values that any
+# code has at hand, and theirs are not known to be safe.
+_RESERVED = {
+    name
+    for kind in (np.ndarray, internals.TrueArray, internals.TracerBase, list, dict, set, type)
+    for name in (*dir(kind), *dir(types.GeneratorType))
+} - {"data", "device", "mro", "view", "base", "flat", "format", "strides", "layout", "resize"}
+
+
+def prove(
+    roots: Sequence[Any], labels: Sequence[str], host: HostValues, is_shared: bool = False
+) -> Form:
+    """Returns the form of the roots, or raises `Unproved`.
+
+    JAX must have no trace of the functions in the first root. With `is_shared` nothing is copied.
+    """
+    facts, size = Facts(), -1
+    while True:
+        walk = _Prover(len(roots), facts, host)
+        spots = [
+            Spot(place, label, is_shared=is_shared, is_given=True, is_unseen=place == 0)
+            for place, label in enumerate(labels)
+        ]
+        try:
+            nodes = list(map(walk.visit, roots, spots))
+        except RecursionError:
+            raise Unproved("can reach objects that are nested too deeply") from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Unproved(f"can reach an object that cannot be inspected: {error}") from None
+        if size == (size := facts.size()):
+            break
+    walk.check_code()
+    form = Form(
+        *(walk.watch, nodes, walk.labels, walk.on_host, walk.has_rules, walk.needs, walk.draws),
+        *(walk.held, walk.subjects),
+    )
+    if form.read(roots) is None:
+        raise Unproved("runs inside another of a library's calls, or its variables are changing")
+    return form
+
+
+class _Prover(classes.WithClasses):
+    """Adds functions and modules to the kinds of value."""
+
+    def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
+        super().__init__(roots, facts, host)
+        self._attributes: dict[str, str] = {}
+        self._followed: set[tuple[int, str]] = set()
+
+    def check_code(self) -> None:
+        """Raises unless all that the code does with the values is safe."""
+        for name, where in self._attributes.items():
+            is_own = name in self.own_names and name not in _RESERVED
+            if not (name in lists.ATTRIBUTES or is_own):
+                raise Unproved(f"uses `.{name}`, which is not known to be safe", where)
+        for word in self.facts.names & lists.WRITERS.keys():
+            for kind in self.exposed.keys() & lists.WRITERS[word]:
+                raise self.exposed[kind].refuse("which a write in place might change")
+
+    def visit_other(self, value: Any, spot: Spot) -> Node:
+        if (original := original_of(value)) is not value:
+            self.check(Step.SAME, spot.place, value)
+            self.visit(original, self.constant(original, spot.label, spot.where))
+            return kept(value)
+        if type(value) is not types.FunctionType:
+            return super().visit_other(value, spot)
+        is_listed = lists.is_listed(value)
+        owner = owner_of_file(value.__code__.co_filename)
+        if not is_listed and owner not in (Owner.USER, Owner.LIBRARY):
+            raise spot.refuse("which is not known to be pure")
+        is_known_to_jax = self.facts.caches and not spot.is_unseen
+        is_shared = spot.is_in_tree or is_known_to_jax or (is_listed and not value.__closure__)
+        look_inside = functools.partial(self._function, value, is_listed)
+        return self.with_identity(value, spot, is_shared, look_inside)
+
+    def _function(self, function: Any, is_listed: bool, spot: Spot, node: Node) -> None:
+        place, own_code = spot.place, function.__code__
+        self.check(Step.TYPE, place, types.FunctionType)
+        self.check(Step.SAME, self.read(Step.ATTRIBUTE, place, "__code__"), own_code)
+        spot = spot._replace(is_unseen=False, is_in_tree=False, is_inert=False)
+        variables: dict[str, Node] = {}
+        if is_listed:
+            self.note_listed(function)
+            self.follow(function, spot)
+            uses = {name: Variable({(): spot.where or ""}) for name in own_code.co_freevars}
+        else:
+            spot = spot._replace(where=f"{own_code.co_filename}:{own_code.co_firstlineno}")
+            uses = self._code(function, spot, variables)
+        cells = self._cells(function, uses, spot)
+        others = [
+            self.visit(getattr(function, name), spot.to(self.read(Step.ATTRIBUTE, place, name), ""))
+            if not is_listed or not spot.is_shared
+            else kept(None)
+            for name in ("__defaults__", "__kwdefaults__")
+        ]
+        attributes = {} if is_listed else self.attributes(function, spot, is_whole=False)
+        namespace = function.__globals__ if is_listed else None
+        node.make = functools.partial(_new_function, own_code, function.__name__, namespace)
+        node.fill = functools.partial(_fill_function, list(variables), list(attributes))
+        node.parts = [*others, *cells, *variables.values(), *attributes.values()]
+
+    def _code(self, function: Any, spot: Spot, variables: dict[str, Node]) -> dict[str, Variable]:
+        """Fills `variables` with the globals, and returns how the closure is used."""
+        found = code.read(function.__code__)
+        if found.refusal:
+            raise Unproved(*found.refusal)
+        self._note_attributes(found.attributes)
+        self.own_names |= found.assigned
+        self.facts.names |= found.words
+        self.facts.formats |= found.formats
+        if found.assigned and not self.is_constructing:
+            raise Unproved("assigns an attribute", spot.where)
+        namespace = self.read(Step.ATTRIBUTE, spot.place, "__globals__") if found.globals else 0
+        for name, use in found.globals.items():
+            place = self.read(Step.ITEM, namespace, name)
+            if (value := function.__globals__.get(name, MISSING)) is MISSING:
+                self.check(Step.MISSING, place)
+                builtins = self.read(Step.ATTRIBUTE, spot.place, "__builtins__")
+                place = self.read(Step.ITEM, builtins, name)
+                value = function.__builtins__.get(name, MISSING)
+            at = spot._replace(place=place, label=name, is_given=False)
+            variables[name] = self._variable(value, use, at)
+        return found.cells
+
+    def _cells(self, function: Any, uses: dict[str, Variable], spot: Spot) -> list[Node]:
+        if not (names := function.__code__.co_freevars):
+            return []
+        closure, values = (
+            self.read(Step.ATTRIBUTE, spot.place, "__closure__"),
+            lists.closure_of(function),
+        )
+        first, nodes = self.check(Step.ELEMENTS, closure, len(names), fills=len(names)), []
+        for index, name in enumerate(names):
+            at = spot._replace(place=self.read(Step.ATTRIBUTE, first + index, "cell_contents"))
+            # `super()` finds its class in this cell.
+            at = at._replace(label=name, is_inert=name == "__class__")
+            use = uses.get(name) or Variable({(): spot.where or ""})
+            nodes.append(self._variable(values.get(name, MISSING), use, at))
+        return nodes
+
+    def _variable(self, value: Any, use: Variable, spot: Spot) -> Node:
+        is_enum = issubclass(type(value), enum.EnumMeta)
+        if use.compared_at and not is_enum:
+            raise Unproved("compares identities", use.compared_at)
+        if type(value) is not types.ModuleType:
+            for chain, where in use.chains.items():
+                self._note_attributes(dict.fromkeys(chain[is_enum:], where))
+            return self.visit(value, spot._replace(where=next(iter(use.chains.values()), None)))
+        self.check(Step.SAME, spot.place, value)
+        for chain, where in use.chains.items():
+            found, rest, at = self._resolve(value, chain, spot._replace(where=where))
+            if type(found) is types.ModuleType or found is MISSING:
+                raise at.refuse("which is a module, or is not in one")
+            self._note_attributes(
+                dict.fromkeys(rest[issubclass(type(found), enum.EnumMeta) :], where)
+            )
+            self.visit(found, at)
+        return kept(value)
+
+    def _resolve(self, value: Any, chain: Chain, spot: Spot) -> tuple[Any, Chain, Spot]:
+        """Follows a chain for as long as it leads through modules. Returns also what is left."""
+        while chain and type(value) is types.ModuleType:
+            namespace, name, chain = vars(value), chain[0], chain[1:]
+            place = self.read(Step.ITEM, self.read(Step.CONSTANT, 0, namespace), name)
+            value = namespace.get(name, MISSING)
+            spot = Spot(place, f"{spot.label}.{name}", spot.where, is_shared=True)
+            if type(value) is types.ModuleType:
+                self.check(Step.SAME, place, value)
+        return value, chain, spot
+
+    def _note_attributes(self, attributes: dict[str, str]) -> None:
+        self._attributes = attributes | self._attributes
+        self.facts.names |= attributes.keys()
+
+    def follow(self, function: Any, spot: Spot) -> None:
+        """Watches the functions that a library's layer or loss calls, as users replace those."""
+        module = str(function.__globals__.get("__name__"))
+        if not module.startswith(tuple(libraries.pure_packages())):
+            return
+        for name, use in code.read(function.__code__).globals.items():
+            for chain in use.chains:
+                self._follow_name(function.__globals__, (name, *chain), spot)
+
+    def _follow_name(self, namespace: dict[str, Any], chain: Chain, spot: Spot) -> None:
+        while type(value := namespace.get(chain[0])) is types.ModuleType and chain[1:]:
+            namespace, chain = vars(value), chain[1:]
+        if not callable(value) or (id(namespace), chain[0]) in self._followed:
+            return
+        self._followed.add((id(namespace), chain[0]))
+        place = self.read(Step.ITEM, self.read(Step.CONSTANT, 0, namespace), chain[0])
+        self.check(Step.SAME, place, value)
+        value = original_of(value)
+        if _is_foreign(value):
+            self.visit(value, self.constant(value, chain[0], spot.where))
+        elif lists.is_listed(value):
+            self.note_listed(value)
+            self.follow(value, spot)
+
+
+def _is_foreign(value: Any) -> bool:
+    """Returns whether a function in a library's module has been put there by somebody else."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        inner = vars(value).get("__wrapped__")
+        is_users = owner_of_file(value.__code__.co_filename) is Owner.USER
+        return is_users or (inner is not None and _is_foreign(inner))
+    if kind in lists.RECORDS:
+        parts = (object.__getattribute__(value, name) for name in lists.RECORDS[kind].names)
+        return any(_is_foreign(original_of(each)) for each in parts if callable(each))
+    homes = (
+        "builtins",
+        "equinox",
+        "flax",
+        "jax",
+        "jaxlib",
+        "jaxtyping",
+        "numpy",
+        "optax",
+        "typing",
+    )
+    cls = value if issubclass(kind, type) else kind
+    return cls.__module__.partition(".")[0] not in (*homes, "functools", "collections", "itertools")
+
+
+def _new_function(own_code: types.CodeType, name: str, namespace: dict[str, Any] | None) -> Any:
+    cells = tuple(types.CellType() for _ in own_code.co_freevars)
+    return types.FunctionType(own_code, namespace or {"__name__": "__copy__"}, name, None, cells)
+
+
+def _fill_function(variables: list[str], attributes: list[str], function: Any, *parts: Any) -> None:
+    function.__defaults__, function.__kwdefaults__, *rest = parts
+    values = iter(rest)
+    for cell in function.__closure__ or ():
+        if (value := next(values)) is not MISSING:
+            cell.cell_contents = value
+    for names, namespace in ((variables, function.__globals__), (attributes, vars(function))):
+        namespace.update((x, value) for x in names if (value := next(values)) is not MISSING)

@@ -1,0 +1,300 @@
+"""Goes through all that some roots can reach, and writes the watch's steps as it goes.
+
+An object is either *copied* or *shared*. The watch accepts any object of the same form in place of
+a copied one, and the arrays in it are leaves. A shared object must stay the very same, arrays and
+all. That holds for what a class can reach, and for whatever JAX knows by its identity.
+"""
+
+import dataclasses
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .. import _ops
+from .._base import internals
+from .._base.array import ARRAY_TYPES
+from .._base.stand_ins import original_of
+from .._ops import WatchStep as Step
+from . import lists
+from .code import Unproved
+from .copies import MISSING, Node, kept
+from .form import node_data
+from .host import HostValues
+
+_MAX_STEPS = 1 << 16
+_MAX_BYTES_COMPARED = 1 << 20
+
+
+class Spot(NamedTuple):
+    """Where a value was found."""
+
+    place: int
+    """The watch has it in the place with this number."""
+    label: str
+    where: str | None = None
+    """The line that has led to it."""
+    is_shared: bool = False
+    is_given: bool = False
+    """Whether it is an argument or in a closure, and so is likely to differ from call to call."""
+    is_unseen: bool = False
+    """Whether JAX cannot have a trace of it, if it is a function."""
+    is_in_tree: bool = False
+    """Whether it may be a pytree's metadata, which the results will hold too."""
+    is_inert: bool = False
+    """Whether it only describes an object, by naming the class and the attributes of that."""
+
+    def to(self, place: int, suffix: str, **changes: Any) -> "Spot":
+        return self._replace(place=place, label=self.label + suffix, **changes)
+
+    def refuse(self, what: str) -> Unproved:
+        return Unproved(f"can reach `{self.label}`, {what}", self.where)
+
+
+@dataclasses.dataclass
+class Facts:
+    """What holds for all the code. It only grows, and a walk that adds to it is repeated."""
+
+    names: set[str] = dataclasses.field(default_factory=set)
+    """The attributes that the code names, its strings, and its operators that may write."""
+    shared: set[int] = dataclasses.field(default_factory=set)
+    """The addresses of the objects that are shared anywhere."""
+    called: set[type] = dataclasses.field(default_factory=set)
+    """The classes whose constructors may run."""
+    caches: bool = False
+    formats: bool = False
+
+    def size(self) -> int:
+        return len(self.names) + len(self.shared) + len(self.called) + self.caches + self.formats
+
+
+class Walk:
+    """Knows the kinds of value that hold no code. Its subclass knows the others."""
+
+    def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
+        self.facts, self.watch = facts, _ops.Watch()
+        self.labels: list[str] = []
+        self.on_host: dict[int, np.dtype | None] = {}
+        self.needs: list[weakref.ref[Any]] = []
+        self.has_rules = False
+        self.own_names: set[str] = set()
+        """The attributes of the objects that have been reached."""
+        self.exposed: dict[type, Spot] = {}
+        """The kinds of mutable object that a run could really change, as they are shared."""
+        self.held: dict[str, int] = {}
+        self.subjects: list[str] = []
+        self.draws = False
+        self._host, self._places, self._subject = host, roots, ""
+        self._seen: dict[int, tuple[Any, int, Node]] = {}
+
+    def visit_other(self, value: Any, spot: Spot) -> Node:
+        raise NotImplementedError
+
+    # ---- Writing steps
+
+    def check(self, step: Step, place: int, operand: Any = None, fills: int = 0) -> int:
+        """Adds a step, and returns the first of the places that it fills."""
+        self.subjects.append(self._subject)
+        if len(self.subjects) > _MAX_STEPS:
+            raise Unproved(f"can reach more than {_MAX_STEPS:,} variables and items")
+        self.watch.add(step, place, operand)
+        self._places += fills
+        return self._places - fills
+
+    def read(self, step: Step, place: int, operand: Any) -> int:
+        return self.check(step, place, operand, fills=1)
+
+    def constant(self, value: Any, label: str, where: str | None) -> Spot:
+        return Spot(self.read(Step.CONSTANT, 0, value), label, where, is_shared=True)
+
+    def watch_attribute(self, owner: Any, name: str, value: Any) -> None:
+        place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, owner), operator.attrgetter(name))
+        self.check(Step.EQUAL, place, value)
+
+    # ---- Values
+
+    def visit(self, value: Any, spot: Spot) -> Node:
+        outer, self._subject = self._subject, spot.label
+        node = self._visit(value, spot)
+        self._subject = outer
+        return node
+
+    def _visit(self, value: Any, spot: Spot) -> Node:
+        kind = type(value)
+        if value is MISSING:
+            self.check(Step.MISSING, spot.place)
+            return kept(value)
+        if kind in ARRAY_TYPES and not spot.is_shared:
+            return self._leaf(Step.ARRAY, None, spot)
+        if kind in ARRAY_TYPES:
+            self.held[spot.label] = id(value)
+            return self._shared(value, spot)
+        if kind in (float, complex, np.ndarray) or (issubclass(kind, np.generic) and _is_own(kind)):
+            return self._host_value(value, spot)
+        if kind in (tuple, list):
+            return self.container(kind, self.elements(value, spot), spot)
+        if kind is dict:
+            return self._dictionary(value, spot)
+        if issubclass(kind, np.dtype):
+            self.check(Step.EQUAL, spot.place, value)
+            return kept(value)
+        if kind is jax.tree_util.PyTreeDef:
+            self.check(Step.EQUAL, spot.place, value)
+            inside = self.constant(data := tuple(node_data(value)), spot.label, spot.where)
+            self.visit(data, inside._replace(is_inert=True))
+            return kept(value)
+        if self._is_fixed(value, spot):
+            self.check(Step.SAME, spot.place, value)
+            return kept(value)
+        if record := lists.RECORDS.get(kind):
+            return self._record(value, record, spot)
+        return self.visit_other(value, spot)
+
+    def _is_fixed(self, value: Any, spot: Spot) -> bool:
+        """Returns whether it is enough to watch the value's identity, beside what this adds."""
+        if (parts := lists.fixed_parts(value)) is None:
+            return False
+        for part in parts:
+            kind = type(part)
+            if kind is types.FunctionType:
+                self.note_listed(part)
+            elif kind is str:
+                self.facts.names.add(part)  # A library may call a method by this name.
+                self.own_names |= {part} if spot.is_inert else set()
+            elif kind is types.MethodType or issubclass(kind, _ops.Generator):
+                self.draws = True
+            elif part is dataclasses.replace:
+                self.facts.names.add("replace")
+            elif kind is np.ufunc:
+                self.facts.names.add("out")
+            elif kind in internals.RULE_ATTRIBUTES:
+                for name in lists.RECORDS[kind].names:
+                    self.watch_attribute(part, name, getattr(part, name))
+            self.facts.formats |= any(part is each for each in lists.FORMATTERS)
+        return True
+
+    def note_listed(self, function: types.FunctionType) -> None:
+        name = lists.full_name(function)
+        self.facts.caches |= name.startswith(internals.CACHING)
+        if name.startswith(internals.RANDOM_MODULE) and self.is_first(internals.EAGER_SETTINGS):
+            for setting in internals.EAGER_SETTINGS:
+                self.watch_attribute(setting, "value", setting.value)
+
+    def is_first(self, subject: Any) -> bool:
+        """Returns whether this walk has not asked about the object before."""
+        is_first = -id(subject) not in self._seen
+        self._seen[-id(subject)] = subject, 0, kept(None)
+        return is_first
+
+    def _leaf(self, step: Step, operand: Any, spot: Spot) -> Node:
+        self.check(step, spot.place, operand)
+        self.labels.append(spot.label)
+        return Node(len(self.labels) - 1)
+
+    def _host_value(self, value: Any, spot: Spot) -> Node:
+        kind, data = type(value), np.asarray(value)
+        if data.dtype.hasobject:
+            raise spot.refuse("a NumPy array of objects")
+        may_pass = data.dtype.kind in ("biufc" if kind is np.ndarray else "f")
+        if may_pass and not spot.is_shared and self._host.passes(spot.label, value, spot.is_given):
+            self.on_host[len(self.labels)] = None if kind is float else data.dtype
+            node = self._leaf(Step.LEAF_OF_TYPE, kind, spot)
+            if kind is np.ndarray:
+                self.check(Step.EQUAL, self.read(Step.ATTRIBUTE, spot.place, "dtype"), data.dtype)
+            return node
+        if kind is float:
+            self.check(Step.SAME, spot.place, value)
+            return kept(value)
+        if data.nbytes > _MAX_BYTES_COMPARED:
+            raise spot.refuse("a NumPy array of over 1 MiB that cannot be passed to JAX")
+        self.check(Step.TYPE, spot.place, kind)
+        place = self.read(Step.CALL, spot.place, np.asarray)
+        for name in ("dtype", "shape"):
+            self.check(Step.EQUAL, self.read(Step.ATTRIBUTE, place, name), getattr(data, name))
+        self.check(Step.SAME, self.read(Step.CALL, place, np.ndarray.tobytes), data.tobytes())
+        if kind is not np.ndarray:
+            return kept(value)
+        if spot.is_shared:
+            self.exposed.setdefault(kind, spot)
+        return Node(functools.partial(np.array, np.array(value)))
+
+    def elements(self, sequence: Any, spot: Spot) -> list[Node]:
+        items = list(tuple.__iter__(sequence) if isinstance(sequence, tuple) else sequence)
+        self.check(Step.TYPE, spot.place, type(sequence))
+        first = self.check(Step.ELEMENTS, spot.place, len(items), fills=len(items))
+        return [self.visit(x, spot.to(first + i, f"[{i}]")) for i, x in enumerate(items)]
+
+    def container(self, kind: Any, parts: list[Node], spot: Spot) -> Node:
+        if kind is list and spot.is_shared:
+            self.exposed.setdefault(kind, spot)
+        new = list if kind is list else functools.partial(vars(tuple)["__new__"], kind)
+        return Node(lambda *items: new(items), parts)
+
+    def values(self, dictionary: dict[Any, Any], place: int) -> Iterable[tuple[Any, Any, int]]:
+        """Watches a dictionary's keys, and gives each with its value and the place of that."""
+        items = list(dictionary.items())
+        first = self.check(Step.VALUES, place, tuple(key for key, _ in items), fills=len(items))
+        return [(key, value, first + index) for index, (key, value) in enumerate(items)]
+
+    def _dictionary(self, dictionary: dict[Any, Any], spot: Spot) -> Node:
+        if spot.is_shared:
+            self.exposed.setdefault(dict, spot)
+        items = self.values(dictionary, spot.place)
+        keys = [key for key, _, _ in items]
+        if not all(self._is_fixed(key, spot) for key in keys):
+            raise spot.refuse("a dictionary with a key that is no constant")
+        parts = [self.visit(x, spot.to(place, f"[{key!r}]")) for key, x, place in items]
+        return Node(lambda *values: dict(zip(keys, values, strict=True)), parts)
+
+    def _record(self, value: Any, record: lists.Record, spot: Spot) -> Node:
+        self.facts.caches |= record.caches
+        self.has_rules |= type(value) in internals.RULE_ATTRIBUTES
+        is_shared = record.make is None or (spot.is_in_tree and callable(value))
+
+        def look_inside(spot: Spot, node: Node) -> None:
+            self.check(Step.TYPE, spot.place, type(value))
+            places = [self.read(Step.ATTRIBUTE, spot.place, name) for name in record.names]
+            found = [object.__getattribute__(value, name) for name in record.names]
+            node.make = record.make or node.make
+            node.parts = [self.visit(x, spot.to(i, "")) for x, i in zip(found, places, strict=True)]
+
+        return self.with_identity(value, spot, is_shared, look_inside)
+
+    def with_identity(
+        self, value: Any, spot: Spot, is_shared: bool, look_inside: Callable[[Spot, Node], None]
+    ) -> Node:
+        """Visits an object once, however often it is reached. `look_inside` completes its node."""
+        if is_shared or spot.is_shared:
+            if id(value) in self._seen:
+                self.facts.shared |= {id(value)} if self._seen[id(value)][2].is_new else set()
+            is_shared = True
+        elif id(value) in self.facts.shared:
+            is_shared = True
+        if id(value) in self._seen:
+            _, place, node = self._seen[id(value)]
+            self.check(Step.ALIAS, spot.place, place)
+            return node
+        node = self._shared(value, spot) if is_shared else Node(0)
+        self._seen[id(value)] = value, spot.place, node
+        look_inside(spot._replace(is_shared=is_shared), Node(0) if is_shared else node)
+        return node
+
+    def _shared(self, value: Any, spot: Spot) -> Node:
+        """Holds the object weakly where it can, as that may have closed over a batch."""
+        if original_of(value) is not value or not type(value).__weakrefoffset__:
+            self.check(Step.SAME, spot.place, value)
+            return kept(value)
+        self.needs.append(reference := weakref.ref(value))
+        alive = self.read(Step.CALL, self.read(Step.CONSTANT, 0, reference), operator.call)
+        self.check(Step.TYPE, alive, type(value))
+        self.check(Step.ALIAS, spot.place, alive)
+        return Node(reference, is_new=False)
+
+
+def _is_own(scalar_type: type) -> bool:
+    return lists.is_constant(scalar_type)
