@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 from .._base import internals, libraries
-from .._base.libraries import flax
+from .._base.libraries import equinox, flax
 from .._base.owners import Owner, owner_of_file
 from .._ops import WatchStep as Step
 from . import lists
@@ -76,7 +76,8 @@ class WithClasses(Walk):
         if spot.is_shared and hasattr(cls, "__setitem__"):
             self.exposed.setdefault(dict, spot)
         is_inert = spot.is_inert or cls.__module__ == flax.GRAPH_MODULE
-        spot = spot._replace(is_in_tree=spot.is_in_tree or is_tree, is_inert=is_inert)
+        is_data = is_tree and cls.__module__ != equinox.WRAPPER_MODULE
+        spot = spot._replace(is_in_tree=spot.is_in_tree or is_data, is_inert=is_inert)
         attributes = self.attributes(value, spot, is_tree or any(map(_is_listed, cls.__mro__)))
         node.make = functools.partial((cls if cls in lists.NAMESPACES else object).__new__, cls)
         node.fill = functools.partial(_fill, list(attributes))

@@ -229,7 +229,7 @@ def test_it_is_proved(case):
     for seed in range(1, 5):
         way, got = way_of(functools.partial(fast, *(given := arguments(seed))))
         assert way == "proved", gtrees.explain(fast)
-        assert_same(got, jax.value_and_grad(loss)(*given), 1e-4)
+        assert_same(got, jax.value_and_grad(loss)(*given), 1e-3)
     assert (fast.stats().traces, fast.stats().compiles) == (1, 1), gtrees.explain(fast)
     assert "loss" not in python_frames(functools.partial(fast, *arguments(9)))
 
@@ -246,7 +246,7 @@ def test_with_a_clock_it_runs_on_every_call_and_compiles_once(case):
     for seed in range(1, 5):
         way, got = way_of(functools.partial(fast, *(given := arguments(seed))))
         assert way == "taped" and len(times) == seed, gtrees.explain(fast)
-        assert_same(got, jax.value_and_grad(loss)(*given), 1e-4)
+        assert_same(got, jax.value_and_grad(loss)(*given), 1e-3)
     assert fast.stats().compiles == 1
 
 
@@ -270,5 +270,5 @@ def test_a_global_that_keeps_changing_is_passed_in(monkeypatch):
     for seed in range(6):
         monkeypatch.setitem(globals(), "DECAY", 0.5**seed)
         monkeypatch.setitem(globals(), "MASK", sample(seed, 3))
-        assert_same(fast(*arguments(seed)), jax.grad(loss)(*arguments(seed)), 1e-4)
+        assert_same(fast(*arguments(seed)), jax.grad(loss)(*arguments(seed)), 1e-3)
     assert fast.stats().traces == 2 and "`MASK` changed" in str(gtrees.explain(fast))

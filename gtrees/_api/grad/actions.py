@@ -128,7 +128,7 @@ def action_for(
 
 def _fixed_rule(use: _Use) -> Hashable:
     rule = internals.rule_of(use)
-    if rule is None or _proof.fixed_parts(rule.functions) is None:
+    if rule is None or _proof.fixed_parts(rule.parts) is None:
         raise Unsupported("a function with a derivative rule of its own is inside another jaxpr")
     return rule
 

@@ -6,7 +6,7 @@ pure, and what it reads is then a part of the structure by which that work is fo
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -27,10 +27,10 @@ class Proved(NamedTuple):
     """A rule of the user's, as it was when it was called."""
 
     form: _proof.Form
-    functions: tuple[Callable[..., Any], ...]
+    parts: tuple[Any, ...]
 
     def holds(self) -> bool:
-        return self.form.read([self.functions]) is not None
+        return self.form.read([self.parts]) is not None
 
 
 class _Proofs:
@@ -40,19 +40,19 @@ class _Proofs:
         self._forms: collections.deque[_proof.Form] = collections.deque(maxlen=_MAX_FORMS)
         self._count, self._reason = 0, "its variables keep changing"
 
-    def find(self, functions: tuple[Callable[..., Any], ...]) -> Proved:
+    def find(self, parts: tuple[Any, ...]) -> Proved:
         for form in list(self._forms):
-            if (proved := Proved(form, functions)).holds():
+            if (proved := Proved(form, parts)).holds():
                 return proved
         self._count += 1
         if self._count <= _MAX_PROOFS:
             try:
-                form = _proof.prove([functions], ["the rule"], _proof.HostValues(), is_shared=True)
+                form = _proof.prove([parts], ["the rule"], _proof.HostValues(), is_shared=True)
             except _proof.Unproved as error:
                 self._reason = str(error)
             else:
                 self._forms.appendleft(form)
-                return Proved(form, functions)
+                return Proved(form, parts)
         raise Unsupported(f"a derivative rule is not proved pure: {self._reason}")
 
 
@@ -65,13 +65,15 @@ def action_of_call(
 ) -> tuple[Action, Proved | None]:
     """Traces the function once, as `jax.jit` would. There is no proof if the rule is JAX's own."""
     if (rule := internals.rule_in(bodies)) is None:
-        raise Unsupported("a function with a derivative rule has arguments without derivatives")
-    proved, identity = None, rule.functions
-    if _proof.fixed_parts(rule.functions) is None:
+        raise Unsupported("a function with a derivative rule is under an inner transformation")
+    if _proof.fixed_parts(rule.parts[len(bodies) :]) is None:
+        raise Unsupported("a function with a derivative rule is given an object that can change")
+    proved, identity = None, rule.parts
+    if _proof.fixed_parts(rule.parts) is None:
         if rule.is_batched:
             raise Unsupported("a function with a derivative rule of its own is under an inner vmap")
-        codes = tuple(getattr(each, "__code__", type(each)) for each in rule.functions)
-        proved = _proofs_of(codes).find(rule.functions)
+        codes = tuple(getattr(each, "__code__", type(each)) for each in rule.parts)
+        proved = _proofs_of(codes).find(rule.parts)
         if proved.form.draws:
             raise Unsupported("a derivative rule draws random numbers")
         identity = proved.form

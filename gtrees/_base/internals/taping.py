@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, core, linear_util
+from jax._src import config, core, linear_util, util
 from jax._src.interpreters import ad, batching
 
 from ..types import Aval, Equation, Leaf, Params, Primitive
@@ -126,24 +126,35 @@ def source_of(jaxpr: Any) -> str:
 class Rule(NamedTuple):
     """What some bodies consist of."""
 
-    functions: tuple[Callable[..., Any], ...]
+    parts: tuple[Any, ...]
+    """The functions, and the arguments that have no derivatives."""
     wrapping: Hashable
     is_batched: bool
 
 
 _FLATTENING = ("_flatten_bwd", "_flatten_fun_nokwargs", "_flatten_fwd", "_flatten_jvp")
 _WRAPPERS = (*_FLATTENING, "_check_primal_refs", "batch_custom_jvp_subtrace", "batch_subtrace")
+_GIVING_STATICS = ("_argnums_partial", "_prepend_static_args")
 _DECIDING = (bool, tuple, jax.tree_util.PyTreeDef)
 
 
 def rule_in(bodies: Sequence[Any]) -> Rule | None:
-    """Returns None if the bodies hold anything but functions, such as static arguments."""
-    wrappers = [(wrap.__name__, args) for body in bodies for wrap, args in body.transforms]
-    if any(body.params for body in bodies) or any(name not in _WRAPPERS for name, _ in wrappers):
-        return None
-    wrapping = tuple((name, *(x for x in args if type(x) in _DECIDING)) for name, args in wrappers)
-    is_batched = any(name.startswith("batch") for name, _ in wrappers)
-    return Rule(tuple(body.f for body in bodies), wrapping, is_batched)
+    """Returns None if a transformation has wrapped the bodies in a way that is not known."""
+    parts, wrapping = [body.f for body in bodies], []
+    for wrap, args in (each for body in bodies for each in body.transforms):
+        name = wrap.__name__
+        if name in _GIVING_STATICS:
+            *args, statics = args
+            parts += [each.val if type(each) is util.Unhashable else each for each in statics]
+        elif name not in _WRAPPERS:
+            return None
+        wrapping.append((name, *(each for each in args if type(each) in _DECIDING)))
+    is_batched = any(name.startswith("batch") for name, *_ in wrapping)
+    # Equal arguments may still differ, as 1 and True do.
+    wrapping += [repr(each) for each in parts if type(each) in (bool, int, float, tuple)]
+    return (
+        None if any(x.params for x in bodies) else Rule(tuple(parts), tuple(wrapping), is_batched)
+    )
 
 
 def has_rule(equation: Equation) -> bool:

@@ -134,8 +134,10 @@ PURE_NAMES = {
     "equinox._module._prebuilt": "BoundMethod Partial",
     "equinox._tree": "tree_at",
     "equinox._vmap_pmap": "_VmapWrapper filter_vmap if_array",
-    "equinox.nn._stateful": "StatefulLayer",
 }
+
+WRAPPER_MODULE = "equinox._ad"
+"""Its modules wrap a function, which may be written afresh, and are never among the results."""
 
 
 def is_tested() -> bool:

@@ -222,7 +222,7 @@ PURE_NAMES = {
         Module ModuleBase ParentDescriptor compact create_descriptor_wrapper DescriptorWrapper
         _wrap_hash merge_param wrap_method_once
     """,
-    "flax.nnx.graphlib": "ArrayAttr GraphDef NodeAttr NodeDef NodeRef Static VariableDef merge",
+    "flax.nnx.graphlib": "GraphDef LeafAttr NodeAttr NodeDef NodeRef Static VariableDef merge",
     "flax.nnx.module": "Module ModuleMeta",
     "flax.nnx.pytreelib": "Object Pytree PytreeMeta PytreeState",
     "flax.nnx.reprlib": "MappingReprMixin Representable SequenceReprMixin",

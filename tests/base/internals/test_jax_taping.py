@@ -48,8 +48,8 @@ def test_the_rule_behind_an_equation():
     own = jax.custom_jvp(lambda x, n: x, nondiff_argnums=(1,))
     own.defjvp(lambda n, xs, ts: (xs[0], n * ts[0]))
     relu, other = jax.make_jaxpr(lambda x: own(jax.nn.relu(x), 2))(1.0).eqns
-    assert internals.has_rule(relu) and internals.rule_of(other) is None
-    assert internals.rule_of(relu).functions == (jax.nn.relu.jvp,)
+    assert internals.has_rule(relu) and internals.rule_of(other).parts == (own.jvp, 2)
+    assert internals.rule_of(relu).parts == (jax.nn.relu.jvp,)
     assert fixed_parts(jax.nn.relu) and not fixed_parts(own)
 
 
