@@ -332,17 +332,19 @@ class WatchStep(enum.Enum):
 
     SAME = 7
 
-    EQUAL = 8
+    REFERENT = 8
 
-    TYPE = 9
+    EQUAL = 9
 
-    ALIAS = 10
+    TYPE = 10
 
-    CONTENTS = 11
+    ALIAS = 11
 
-    ARRAY = 12
+    CONTENTS = 12
 
-    LEAF_OF_TYPE = 13
+    ARRAY = 13
+
+    LEAF_OF_TYPE = 14
 
 class Watch:
     def __init__(self) -> None: ...

@@ -66,6 +66,7 @@ class _Prover(classes.WithClasses):
     def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
         super().__init__(roots, facts, host)
         self._attributes: dict[str, str] = {}
+        self._namespaces: dict[int, int] = {}
         self._followed: set[tuple[int, str]] = set()
 
     def check_code(self) -> None:
@@ -131,17 +132,25 @@ class _Prover(classes.WithClasses):
         self.facts.formats |= found.formats
         if found.assigned and not self.is_constructing:
             raise Unproved("assigns an attribute", spot.where)
-        namespace = self.read(Step.ATTRIBUTE, spot.place, "__globals__") if found.globals else 0
+        namespace = self._namespace(function, "__globals__", spot) if found.globals else 0
         for name, use in found.globals.items():
             place = self.read(Step.ITEM, namespace, name)
             if (value := function.__globals__.get(name, MISSING)) is MISSING:
                 self.check(Step.MISSING, place)
-                builtins = self.read(Step.ATTRIBUTE, spot.place, "__builtins__")
+                builtins = self._namespace(function, "__builtins__", spot)
                 place = self.read(Step.ITEM, builtins, name)
                 value = function.__builtins__.get(name, MISSING)
             at = spot._replace(place=place, label=name, is_given=False)
             variables[name] = self._variable(value, use, at)
         return found.cells
+
+    def _namespace(self, function: Any, name: str, spot: Spot) -> int:
+        """Gives one place to all functions of a module, so that each name is looked up once."""
+        place = self.read(Step.ATTRIBUTE, spot.place, name)
+        first = self._namespaces.setdefault(id(getattr(function, name)), place)
+        if first != place:
+            self.check(Step.ALIAS, place, first)
+        return first
 
     def _cells(self, function: Any, uses: dict[str, Variable], spot: Spot) -> list[Node]:
         if not (names := function.__code__.co_freevars):

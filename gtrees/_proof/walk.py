@@ -30,6 +30,8 @@ from .host import HostValues
 _MAX_STEPS = 1 << 16
 _MAX_BYTES_COMPARED = 1 << 20
 
+_getter = functools.cache(operator.attrgetter)
+
 
 class Spot(NamedTuple):
     """Where a value was found."""
@@ -90,6 +92,7 @@ class Walk:
         self.subjects: list[str] = []
         self.draws = False
         self._host, self._places, self._subject = host, roots, ""
+        self._steps: dict[tuple[Step, int, int], int] = {}
         self._seen: dict[int, tuple[Any, int, Node]] = {}
 
     def visit_other(self, value: Any, spot: Spot) -> Node:
@@ -99,6 +102,11 @@ class Walk:
 
     def check(self, step: Step, place: int, operand: Any = None, fills: int = 0) -> int:
         """Adds a step, and returns the first of the places that it fills."""
+        # The same step on the same place would only give the same answer again.
+        known = (step, place, id(operand))
+        if known in self._steps and step not in (Step.ARRAY, Step.LEAF_OF_TYPE):
+            return self._steps[known]
+        self._steps[known] = self._places
         self.subjects.append(self._subject)
         if len(self.subjects) > _MAX_STEPS:
             raise Unproved(f"can reach more than {_MAX_STEPS:,} variables and items")
@@ -113,7 +121,7 @@ class Walk:
         return Spot(self.read(Step.CONSTANT, 0, value), label, where, is_shared=True)
 
     def watch_attribute(self, owner: Any, name: str, value: Any) -> None:
-        place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, owner), operator.attrgetter(name))
+        place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, owner), _getter(name))
         self.check(Step.EQUAL, place, value)
 
     # ---- Values
@@ -213,7 +221,7 @@ class Walk:
         if data.nbytes > _MAX_BYTES_COMPARED:
             raise spot.refuse("a NumPy array of over 1 MiB that cannot be passed to JAX")
         self.check(Step.TYPE, spot.place, kind)
-        place = self.read(Step.CALL, spot.place, np.asarray)
+        place = spot.place if kind is np.ndarray else self.read(Step.CALL, spot.place, np.asarray)
         for name in ("dtype", "shape"):
             self.check(Step.EQUAL, self.read(Step.ATTRIBUTE, place, name), getattr(data, name))
         self.check(Step.SAME, self.read(Step.CALL, place, np.ndarray.tobytes), data.tobytes())
@@ -290,9 +298,7 @@ class Walk:
             self.check(Step.SAME, spot.place, value)
             return kept(value)
         self.needs.append(reference := weakref.ref(value))
-        alive = self.read(Step.CALL, self.read(Step.CONSTANT, 0, reference), operator.call)
-        self.check(Step.TYPE, alive, type(value))
-        self.check(Step.ALIAS, spot.place, alive)
+        self.check(Step.REFERENT, spot.place, reference)
         return Node(reference, is_new=False)
 
 

@@ -13,8 +13,7 @@ namespace gtrees::python {
 namespace {
 
 // A number or a string that is computed again is a new object, but means the same.
-bool is_same(PyObject* a, PyObject* b) {
-  if (a == b) return true;
+bool means_the_same(PyObject* a, PyObject* b) {
   const PyTypeObject* type = Py_TYPE(a);
   if (type != Py_TYPE(b)) return false;
   if (type == &PyFloat_Type) {
@@ -25,6 +24,8 @@ bool is_same(PyObject* a, PyObject* b) {
          PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
+bool is_same(PyObject* a, PyObject* b) { return a == b || means_the_same(a, b); }
+
 // An error means that the object has another form, unless it is an interrupt.
 void forget_error() {
   if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
@@ -34,39 +35,43 @@ void forget_error() {
 }  // namespace
 
 // It owns what it has read, as a step may run Python, and so let other threads change anything.
+// What the watch or a tuple in another place keeps alive is only borrowed.
 class Watch::Reading {
  public:
   void clear() {
     places.clear();
     leaves.clear();
+    owned_.clear();
   }
 
   bool follow(const Instruction& instruction) {
     PyObject* operand = instruction.operand.ptr();
-    if (instruction.step == Step::kConstant) return keep(operand);
-    PyObject* value = places[instruction.place].ptr();
+    if (instruction.step == Step::kConstant) return borrow(operand);
+    PyObject* value = places[instruction.place];
     if (value == nullptr) return instruction.step == Step::kMissing;
     switch (instruction.step) {
       case Step::kItem:
-        return PyDict_CheckExact(value) && keep(PyDict_GetItem(value, operand));
+        return PyDict_CheckExact(value) && keep(PyDict_GetItem(value, operand), instruction);
       case Step::kAttribute:
         return take(PyObject_GenericGetAttr(value, operand));
       case Step::kCall:
         return take(PyObject_Vectorcall(operand, &value, 1, nullptr));
       case Step::kElements:
-        return keep_elements(value, instruction.number);
+        return keep_elements(value, instruction);
       case Step::kValues:
-        return keep_values(value, operand, instruction.number);
+        return keep_values(value, instruction);
       case Step::kSame:
         return is_same(value, operand);
+      case Step::kReferent:
+        return value != Py_None && checked(PyObject_CallNoArgs(operand)).ptr() == value;
       case Step::kEqual:
-        return is_equal(value, operand);
+        return value == operand || is_equal(value, operand);
       case Step::kType:
         return has_type(value, operand);
       case Step::kAlias:
-        return value == places[instruction.number].ptr();
+        return value == places[instruction.number];
       case Step::kContents:
-        return has_contents(value, operand, instruction.number);
+        return has_contents(value, instruction.items);
       case Step::kArray:
         leaves.push_back(value);
         return Py_TYPE(value) == Array::type || has_type(value, jax().true_array);
@@ -80,50 +85,62 @@ class Watch::Reading {
     return false;
   }
 
-  std::vector<nb::object> places;
+  std::vector<PyObject*> places;
   std::vector<PyObject*> leaves;  // Each is in a place too.
 
  private:
-  bool keep(PyObject* borrowed) {
-    places.push_back(nb::borrow(borrowed));
+  bool borrow(PyObject* value) {
+    places.push_back(value);
     return true;
   }
 
-  bool take(PyObject* owned) {
-    if (owned == nullptr) forget_error();
-    places.push_back(nb::steal(owned));
-    return true;
+  bool keep(PyObject* value, const Instruction& instruction) {
+    if (value != instruction.expected) owned_.push_back(nb::borrow(value));
+    return borrow(value);
   }
 
-  bool keep_elements(PyObject* sequence, Py_ssize_t count) {
+  bool take(PyObject* value) {
+    if (value == nullptr) forget_error();
+    owned_.push_back(nb::steal(value));
+    return borrow(value);
+  }
+
+  bool keep_elements(PyObject* sequence, const Instruction& instruction) {
     const bool is_list = PyList_CheckExact(sequence);
-    if (!is_list && PyTuple_Check(sequence) == 0) return false;
-    if (Py_SIZE(sequence) != count) return false;
-    const auto get = is_list ? PyList_GetItem : PyTuple_GetItem;
-    for (Py_ssize_t i = 0; i < count; ++i) keep(get(sequence, i));
-    return true;
-  }
-
-  bool keep_values(PyObject* dictionary, PyObject* keys, Py_ssize_t count) {
-    if (!PyDict_CheckExact(dictionary) || PyDict_Size(dictionary) != count) return false;
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t i = 0, at = 0; i < count; ++i) {
-      PyDict_Next(dictionary, &at, &key, &value);
-      if (!is_same(key, PyTuple_GetItem(keys, i))) return false;
-      keep(value);
+    if (!is_list && !PyTuple_CheckExact(sequence) && PyTuple_Check(sequence) == 0) return false;
+    if (Py_SIZE(sequence) != instruction.number) return false;
+    for (Py_ssize_t i = 0; i < instruction.number; ++i) {
+      if (is_list) {
+        keep(PyList_GetItem(sequence, i), instruction);
+      } else {
+        borrow(PyTuple_GetItem(sequence, i));
+      }
     }
     return true;
   }
 
-  static bool has_contents(PyObject* dictionary, PyObject* items, Py_ssize_t count) {
-    if (!PyDict_CheckExact(dictionary) || 2 * PyDict_Size(dictionary) != count) return false;
+  bool keep_values(PyObject* dictionary, const Instruction& instruction) {
+    const std::vector<PyObject*>& keys = instruction.items;
+    if (!PyDict_CheckExact(dictionary) || PyDict_Size(dictionary) != std::ssize(keys)) return false;
     PyObject* key = nullptr;
     PyObject* value = nullptr;
-    for (Py_ssize_t i = 0, at = 0; i < count; i += 2) {
+    for (Py_ssize_t at = 0; PyObject* wanted : keys) {
       PyDict_Next(dictionary, &at, &key, &value);
-      if (!is_same(key, PyTuple_GetItem(items, i))) return false;
-      if (!is_same(value, PyTuple_GetItem(items, i + 1))) return false;
+      if (!is_same(key, wanted)) return false;
+      keep(value, instruction);
+    }
+    return true;
+  }
+
+  static bool has_contents(PyObject* dictionary, const std::vector<PyObject*>& items) {
+    if (!PyDict_CheckExact(dictionary)) return false;
+    if (2 * PyDict_Size(dictionary) != std::ssize(items)) return false;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t at = 0;
+    for (size_t i = 0; i < items.size(); i += 2) {
+      PyDict_Next(dictionary, &at, &key, &value);
+      if (!is_same(key, items[i]) || !is_same(value, items[i + 1])) return false;
     }
     return true;
   }
@@ -134,21 +151,28 @@ class Watch::Reading {
     if (answer < 0) forget_error();
     return answer == 1;
   }
+
+  std::vector<nb::object> owned_;
 };
 
 void Watch::add(Step step, uint32_t place, nb::object operand) {
-  Py_ssize_t number = 0;
-  if (step == Step::kElements || step == Step::kAlias) number = nb::cast<Py_ssize_t>(operand);
-  if (step == Step::kValues || step == Step::kContents) {
-    number = static_cast<Py_ssize_t>(nb::cast<nb::tuple>(operand).size());
+  if (step == Step::kSame && !instructions_.empty()) instructions_.back().expected = operand.ptr();
+  Instruction added{.step = step, .place = place, .operand = std::move(operand)};
+  if (step == Step::kElements || step == Step::kAlias) {
+    added.number = nb::cast<Py_ssize_t>(added.operand);
   }
-  instructions_.push_back({step, place, number, std::move(operand)});
+  if (step == Step::kValues || step == Step::kContents) {
+    for (const nb::handle item : nb::cast<nb::tuple>(added.operand)) {
+      added.items.push_back(item.ptr());
+    }
+  }
+  instructions_.push_back(std::move(added));
 }
 
 nb::object Watch::read(std::span<const nb::handle> roots, size_t* failed) const {
   static auto* const kReadings = new Recycler<Reading>();
   const auto reading = kReadings->borrow();
-  for (const nb::handle root : roots) reading->places.push_back(nb::borrow(root));
+  for (const nb::handle root : roots) reading->places.push_back(root.ptr());
   for (const Instruction& instruction : instructions_) {
     if (reading->follow(instruction)) continue;
     if (failed != nullptr) *failed = &instruction - instructions_.data();
@@ -177,6 +201,7 @@ void bind_watch(nb::module_& module) {
       .value("VALUES", Watch::Step::kValues)
       .value("MISSING", Watch::Step::kMissing)
       .value("SAME", Watch::Step::kSame)
+      .value("REFERENT", Watch::Step::kReferent)
       .value("EQUAL", Watch::Step::kEqual)
       .value("TYPE", Watch::Step::kType)
       .value("ALIAS", Watch::Step::kAlias)

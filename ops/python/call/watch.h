@@ -24,6 +24,7 @@ class Watch {
     // These check.
     kMissing,
     kSame,      // It is the operand, or a number or text that cannot be told from it.
+    kReferent,  // It is the object to which the operand is a weak reference.
     kEqual,     // It is the operand, or has its type and equals it.
     kType,      // Its type is exactly the operand.
     kAlias,     // It is the object in the place whose number is the operand.
@@ -44,8 +45,10 @@ class Watch {
   struct Instruction {
     Step step;
     uint32_t place;
-    Py_ssize_t number;  // The operand of kElements and kAlias, or the length of a tuple.
     nb::object operand;
+    Py_ssize_t number = 0;           // The operand of kElements and kAlias.
+    std::vector<PyObject*> items{};  // The elements of the operand of kValues and kContents.
+    PyObject* expected = nullptr;    // The next step's operand, which the watch keeps alive.
   };
   class Reading;
 
