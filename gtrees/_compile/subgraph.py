@@ -168,10 +168,10 @@ class Subgraph:
         offered = set(self.donated)
         unusable = [x.aval for x in self.inputs if x.leaf in offered and not x.donated]
         if unusable:
-            types = ", ".join(aval.str_short() for aval in unusable)
+            # These are JAX's words, by which programs filter the warning.
             warnings.warn(
-                f"Some donated buffers were not usable: {types}. {self.target.name} has no result "
-                "of their size left, so they are not deleted. Stop donating them.",
+                f"Some donated buffers were not usable: {', '.join(map(str, unusable))}.\nSee an "
+                "explanation at https://docs.jax.dev/en/latest/faq.html#buffer-donation.",
                 stacklevel=1,
             )
 

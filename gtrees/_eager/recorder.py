@@ -38,6 +38,7 @@ class Recorder(internals.Relay):
     ) -> Any:
         self._note(primitive, [internals.type_of(each) for each in inputs], params)
         if self._is_tracing and internals.is_plain_upload(primitive, params):
+            inputs = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in inputs]
             return list(inputs) if primitive.multiple_results else inputs[0]
         computes = not internals.rearranges(primitive)
         with internals.set_current_trace(self.parent_trace):

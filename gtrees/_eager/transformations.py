@@ -16,7 +16,7 @@ from .._api.adapter import Adapter
 from .._api.function import Function
 from .._api.grad import with_pullback
 from .._api.grad.actions import Unsupported, action_for
-from .._api.grad.transformed import Transformed, transformed
+from .._api.grad.transformed import Transformed, code_of, transformed
 from .._api.grad.work import Works, types_of
 from .._api.planner import Planner
 from .._api.report import unrouted
@@ -154,6 +154,7 @@ _with_tangents.__name__ = "jvp"
 # ---- Control flow. JAX traces a body, and would then compile the jaxpr, however like the last.
 
 _bodies_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+_codes_used_twice: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def control_flow(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -182,9 +183,13 @@ def _fresh_bodies(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     bodies = [*filter(callable, given), *(body for each in lists for body in each)]
     if any(type(each) not in (types.FunctionType, functools.partial) for each in bodies):
         return ()
-    is_fresh = not any(each in _bodies_seen for each in bodies)
+    # JAX must see the first use of a body too, if its like have been used twice.
+    codes = list(map(code_of, bodies))
+    _codes_used_twice.update(
+        x for x, body in zip(codes, bodies, strict=True) if body in _bodies_seen
+    )
     _bodies_seen.update(bodies)
-    return tuple(bodies) if is_fresh else ()
+    return () if any(each in _codes_used_twice for each in codes) else tuple(bodies)
 
 
 class _OfPrimitive(Adapter):
@@ -242,4 +247,4 @@ def _function_for(
 
 
 jax.monitoring.register_event_duration_secs_listener(_hear_duration)
-reset.caches += [_works.clear, _function_for.cache_clear]
+reset.caches += [_works.clear, _codes_used_twice.clear, _function_for.cache_clear]

@@ -5,8 +5,11 @@ import functools
 import gc
 import inspect
 import operator
+import sys
 import types
 from typing import Any
+
+import numpy as np
 
 from .._base import internals, libraries
 from .._base.libraries import equinox, flax
@@ -23,7 +26,7 @@ _FORMATTERS = ("__format__", "__repr__", "__str__")
 # No listed code calls these.
 _UNUSED = frozenset(
     """
-    __annotate__ __annotate_func__ __class_getitem__ __copy__ __deepcopy__ __enter__ __exit__
+    __annotate__ __annotate_func__ __copy__ __deepcopy__ __enter__ __exit__
     __getstate__ __init_subclass__ __reduce__ __reduce_ex__ __setstate__
     """.split()  # noqa: SIM905
 )
@@ -99,9 +102,10 @@ class WithClasses(Walk):
         for name, attribute, place in found:
             self.own_names.add(name)
             at = spot.to(place, f".{name}", is_given=False, is_unseen=False)
+            is_named = is_whole or name in self.facts.names
             if name in bookkeeping:
                 nodes[name] = Node(bookkeeping[name], is_new=False)
-            elif is_whole or name in self.facts.names or attribute is MISSING:
+            elif is_named or attribute is MISSING or (is_compared and _is_container(attribute)):
                 nodes[name] = self.visit(attribute, at)
             elif is_compared:
                 self.check(Step.SAME, place, attribute)
@@ -137,6 +141,11 @@ class WithClasses(Walk):
             for name, member in members:
                 if self._may_use(cls, base, name, member, hooks):
                     visit(base, name, member, spot)
+                elif not _is_listed(base) and not _is_library_code(member):
+                    self.codes.skip(member)
+        if not internals.is_node(cls):
+            place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, cls), internals.is_node)
+            self.check(Step.SAME, place, False)
         if not hooks:
             self._pytree_rule(cls, spot)
 
@@ -227,7 +236,19 @@ def _is_listed(cls: type) -> bool:
 
 
 def _is_inert(cls: type) -> bool:
-    return cls in (object, tuple, type) or cls.__module__ in lists.INERT_MODULES
+    # A class that `type` makes of an abstract one gives `abc` as its module too.
+    home = sys.modules[cls.__module__] if cls.__module__ in lists.INERT_MODULES else None
+    return cls in (object, tuple, type) or getattr(home, cls.__name__, None) is cls
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (dict, list, set, tuple, np.ndarray) or dataclasses.is_dataclass(value)
+
+
+def _is_library_code(member: Any) -> bool:
+    """Returns whether Python or a listed library has written or wrapped a method for a class."""
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    return _is_generated(function) or lists.is_listed(function)
 
 
 def _is_code(member: Any) -> bool:

@@ -15,6 +15,7 @@ from . import lists
 from .code import Unproved
 from .copies import Copy, Node
 from .host import HostTracer, NeedsValue, Uses
+from .strays import Codes
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +39,7 @@ class Form:
     """The addresses of the shared arrays, which a trace keeps alive, by their labels."""
     subjects: Sequence[str]
     """The label of what each of the watch's steps is about."""
+    codes: Codes
     cause: str | None = None
     """Why an earlier form would not do."""
 
@@ -62,13 +64,19 @@ class Form:
 
         Otherwise it raises `NeedsValue`, `Unproved`, or what the run has raised.
         """
-        uses, leaves, result = Uses(), list(tracers), None
+        uses, leaves, result = Uses(self.has_rules), list(tracers), None
         for index, dtype in self.on_host.items():
             leaves[index] = HostTracer(leaves[index], self.labels[index], dtype, uses)
         copy = Copy(leaves, self.nodes)
         try:
-            with hearing.until_warning() as heard:
+            with (
+                hearing.until_warning() as heard,
+                np.errstate(divide="warn", over="warn", invalid="warn"),
+                self.codes.only_those_read(),
+            ):
                 result = use(*copy.roots)
+        except Unproved:
+            raise
         except Exception:
             if label := uses.refused or uses.probed:
                 raise NeedsValue(label) from None

@@ -15,6 +15,7 @@ import numpy as np
 from .._base import internals
 from .._base.owners import Owner, owner_of_file
 from .._trace import BranchTracer
+from .code import Unproved
 
 # Comparing more bytes than this on each call takes longer than passing them in.
 _SMALL_BYTES = 64 << 10
@@ -64,7 +65,9 @@ class HostValues:
 class Uses:
     """What one run has asked of its host values."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_rules: bool) -> None:
+        self.has_rules = has_rules
+        """Whether a derivative rule of the user's may be given one, which JAX would not convert."""
         self.refused: str | None = None
         """The label of the first that ended the run. A library may have caught that error."""
         self.probed: str | None = None
@@ -88,11 +91,21 @@ class HostTracer(BranchTracer):
     def __del__(self) -> None:
         """The value lives for as long as the other tracer does."""
 
-    def to_concrete_value(self) -> None:
+    def to_concrete_value(self) -> bool | None:
+        """Keeps `jnp.asarray` from handing this very tracer back, as it does with an array."""
+        asker = internals.prober(sys._getframe(1))
+        if asker in internals.CONVERTERS:
+            return True
+        if asker is internals.POWER and not self.ndim and self._tracer.dtype.kind in "iu":
+            self.refuse()
         self._uses.probed = self._label
+        return None
 
     def __getattribute__(self, name: str) -> Any:
-        if (caller := _caller(sys._getframe(1))) in (Owner.JAX, Owner.GTREES):
+        caller = _caller(frame := sys._getframe(1))
+        if caller is Owner.JAX and _is_used_as_it_is(self, frame):
+            self.refuse()
+        if caller in (Owner.JAX, Owner.GTREES):
             return object.__getattribute__(self, name)
         if self._dtype is not None:
             # A listed library only checks a dtype, or hands it to JAX.
@@ -128,12 +141,24 @@ def as_array(leaf: Any) -> Any:
 
 
 def _caller(frame: FrameType | None) -> Owner:
-    """Looks through NumPy and Python's own modules, which act for whoever has called them."""
+    """Looks through NumPy, Python's own modules and `jax.tree`, which act for their callers."""
     while frame is not None:
-        if (owner := owner_of_file(frame.f_code.co_filename)) not in (Owner.NUMPY, Owner.PYTHON):
+        owner = owner_of_file(file := frame.f_code.co_filename)
+        if owner not in (Owner.NUMPY, Owner.PYTHON) and file not in internals.TREE_FILES:
             return owner
         frame = frame.f_back
     return Owner.USER
+
+
+def _is_used_as_it_is(tracer: HostTracer, frame: FrameType | None) -> bool:
+    """Returns whether one of JAX's functions would use the original, and no array of it."""
+    while frame is not None and owner_of_file(frame.f_code.co_filename) is not Owner.USER:
+        if internals.returns_host_value(frame, tracer):
+            raise Unproved(f"stops the gradient of `{tracer._label}`, which is no JAX array")
+        if internals.keeps_host_value(frame, tracer, tracer._tracer.dtype, tracer._uses.has_rules):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_plain_slice(part: Any) -> bool:
@@ -155,6 +180,8 @@ def _special(name: str, with_jax: bool = False, by_jax: bool = True) -> Callable
 
     def method(self: HostTracer, *args: Any, **kwargs: Any) -> Any:
         is_called_by_jax = by_jax and _caller(sys._getframe(1)) in (Owner.JAX, Owner.GTREES)
+        if is_called_by_jax and _is_used_as_it_is(self, sys._getframe(1)):
+            self.refuse()
         if not (is_called_by_jax or (with_jax and _is_jaxs(args[0]))):
             self.refuse()
         return hash(self._tracer) if name == "__hash__" else getattr(self._tracer, name)(*args)

@@ -172,14 +172,25 @@ def is_constant(value: Any) -> bool:
 
 def _is_constant_class(cls: Any) -> bool:
     if issubclass(cls, enum.Enum):
-        members = (member for each in cls.__mro__ for member in vars(each).values())
-        codes = (each.__code__ for each in members if type(each) is types.FunctionType)
-        has_methods = any(owner_of_file(each.co_filename) is Owner.USER for each in codes)
-        return not has_methods and all(is_constant(each.value) for each in cls)
+        return _is_bare_enum(cls) and all(is_constant(each.value) for each in cls)
     if issubclass(cls, BaseException):
         return cls.__module__ == "builtins"
     is_scalar = issubclass(cls, np.generic) and cls.__module__ in ("numpy", "ml_dtypes")
     return is_scalar or type(cls) is internals.ScalarType
+
+
+def _is_bare_enum(cls: Any) -> bool:
+    """Returns whether it has no method of the user's, and no attribute but its members."""
+    bases = (each for each in cls.__mro__ if each.__module__ not in ("builtins", "enum"))
+    for name, value in (item for each in bases for item in vars(each).items()):
+        if name in cls.__members__:
+            continue
+        function = getattr(value, "__func__", value)
+        is_code = type(function) is types.FunctionType
+        is_users = is_code and function.__globals__.get("__name__") != "enum"
+        if is_users or not name.startswith("_"):
+            return False
+    return all(name.startswith("_") for each in cls for name in vars(each))
 
 
 def full_name(function: types.FunctionType) -> str:

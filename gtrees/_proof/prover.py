@@ -53,7 +53,7 @@ def prove(
     walk.check_code()
     form = Form(
         *(walk.watch, nodes, walk.labels, walk.on_host, walk.has_rules, walk.needs, walk.draws),
-        *(walk.held, walk.subjects),
+        *(walk.held, walk.subjects, walk.codes),
     )
     if form.read(roots) is None:
         raise Unproved("runs inside another of a library's calls, or its variables are changing")
@@ -73,7 +73,7 @@ class _Prover(classes.WithClasses):
         """Raises unless all that the code does with the values is safe."""
         for name, where in self._attributes.items():
             is_own = name in self.own_names and name not in _RESERVED
-            if not (name in lists.ATTRIBUTES or is_own):
+            if not (name in lists.ATTRIBUTES or is_own) or name in self.unwatched_names:
                 raise Unproved(f"uses `.{name}`, which is not known to be safe", where)
         for word in self.facts.names & lists.WRITERS.keys():
             for kind in self.exposed.keys() & lists.WRITERS[word]:
@@ -124,6 +124,7 @@ class _Prover(classes.WithClasses):
     def _code(self, function: Any, spot: Spot, variables: dict[str, Node]) -> dict[str, Variable]:
         """Fills `variables` with the globals, and returns how the closure is used."""
         found = code.read(function.__code__)
+        self.codes.add(function.__code__)
         if found.refusal:
             raise Unproved(*found.refusal)
         self._note_attributes(found.attributes)
@@ -174,16 +175,14 @@ class _Prover(classes.WithClasses):
             raise Unproved("compares identities", use.compared_at)
         if type(value) is not types.ModuleType:
             for chain, where in use.chains.items():
-                self._note_attributes(dict.fromkeys(chain[is_enum:], where))
+                self._note_attributes(dict.fromkeys(_after_member(value, chain), where))
             return self.visit(value, spot._replace(where=next(iter(use.chains.values()), None)))
         self.check(Step.SAME, spot.place, value)
         for chain, where in use.chains.items():
             found, rest, at = self._resolve(value, chain, spot._replace(where=where))
             if type(found) is types.ModuleType or found is MISSING:
                 raise at.refuse("which is a module, or is not in one")
-            self._note_attributes(
-                dict.fromkeys(rest[issubclass(type(found), enum.EnumMeta) :], where)
-            )
+            self._note_attributes(dict.fromkeys(_after_member(found, rest), where))
             self.visit(found, at)
         return kept(value)
 
@@ -204,8 +203,7 @@ class _Prover(classes.WithClasses):
 
     def follow(self, function: Any, spot: Spot) -> None:
         """Watches the functions that a library's layer or loss calls, as users replace those."""
-        module = str(function.__globals__.get("__name__"))
-        if not module.startswith(tuple(libraries.pure_packages())):
+        if not _has_layers(str(function.__globals__.get("__name__"))):
             return
         for name, use in code.read(function.__code__).globals.items():
             for chain in use.chains:
@@ -220,11 +218,22 @@ class _Prover(classes.WithClasses):
         place = self.read(Step.ITEM, self.read(Step.CONSTANT, 0, namespace), chain[0])
         self.check(Step.SAME, place, value)
         value = original_of(value)
-        if _is_foreign(value):
+        is_layer = issubclass(type(value), type) and "__call__" in vars(value)
+        if _is_foreign(value) or (is_layer and _has_layers(value.__module__)):
             self.visit(value, self.constant(value, chain[0], spot.where))
         elif lists.is_listed(value):
             self.note_listed(value)
             self.follow(value, spot)
+
+
+def _has_layers(module: str) -> bool:
+    return module.startswith(tuple(libraries.pure_packages()))
+
+
+def _after_member(value: Any, chain: Chain) -> Chain:
+    """Leaves out the name of an enum's member, which cannot change."""
+    is_enum = issubclass(type(value), enum.EnumMeta)
+    return chain[1:] if is_enum and chain and chain[0] in value.__members__ else chain
 
 
 def _is_foreign(value: Any) -> bool:

@@ -26,6 +26,7 @@ from .code import Unproved
 from .copies import MISSING, Node, kept
 from .form import node_data
 from .host import HostValues
+from .strays import Codes
 
 _MAX_STEPS = 1 << 16
 _MAX_BYTES_COMPARED = 1 << 20
@@ -86,6 +87,9 @@ class Walk:
         self.has_rules = False
         self.own_names: set[str] = set()
         """The attributes of the objects that have been reached."""
+        self.unwatched_names: set[str] = set()
+        """Those that somebody has given to an object of which only the identity is watched."""
+        self.codes = Codes()
         self.exposed: dict[type, Spot] = {}
         """The kinds of mutable object that a run could really change, as they are shared."""
         self.held: dict[str, int] = {}
@@ -144,6 +148,8 @@ class Walk:
             return self._shared(value, spot)
         if kind in (float, complex, np.ndarray) or (issubclass(kind, np.generic) and _is_own(kind)):
             return self._host_value(value, spot)
+        if kind in (list, dict) and not self.is_first(value):
+            self.exposed.setdefault(kind, spot)  # Its two copies would not share a write.
         if kind in (tuple, list):
             return self.container(kind, self.elements(value, spot), spot)
         if kind is dict:
@@ -169,6 +175,8 @@ class Walk:
             return False
         for part in parts:
             kind = type(part)
+            if callable(part) and not issubclass(kind, type):
+                self._note_unwatched(part)
             if kind is types.FunctionType:
                 self.note_listed(part)
             elif kind is str:
@@ -185,6 +193,10 @@ class Walk:
                     self.watch_attribute(part, name, getattr(part, name))
             self.facts.formats |= any(part is each for each in lists.FORMATTERS)
         return True
+
+    def _note_unwatched(self, value: Any) -> None:
+        record = lists.RECORDS.get(type(value), lists.Record(()))
+        self.unwatched_names |= getattr(value, "__dict__", {}).keys() - set(record.names)
 
     def note_listed(self, function: types.FunctionType) -> None:
         name = lists.full_name(function)
@@ -261,6 +273,8 @@ class Walk:
 
     def _record(self, value: Any, record: lists.Record, spot: Spot) -> Node:
         self.facts.caches |= record.caches
+        if type(value) is not types.MethodType:
+            self._note_unwatched(value)
         self.has_rules |= type(value) in internals.RULE_ATTRIBUTES
         is_shared = record.make is None or (spot.is_in_tree and callable(value))
 

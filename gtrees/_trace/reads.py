@@ -28,10 +28,15 @@ class BranchTracer(internals.TracerBase):
             self._trace.dead.append(self._value.register)
 
     def to_concrete_value(self) -> Any:
-        return self._trace.answer(self, sys._getframe(1), is_probe=True)
+        array = self._trace.answer(self, frame := sys._getframe(1), is_probe=True)
+        is_integer = not self.shape and jnp.issubdtype(self.dtype, jnp.integer)
+        if array is None and is_integer and internals.prober(frame) is internals.POWER:
+            self._trace.unlike_eager = "has an exponent that is an array of one integer"
+        return array
 
     def _short_repr(self) -> str:
-        self._trace.has_shown_tracer |= not internals.is_naming_a_function()
+        if not internals.is_naming_a_function():
+            self._trace.unlike_eager = "makes text of a traced value"
         return super()._short_repr()
 
     def block_until_ready(self) -> "BranchTracer":

@@ -52,8 +52,8 @@ class BranchTrace(internals.TraceBase):
         self._released: set[int] = set()
         self._constants: dict[int, TracedValue] = {}
         self._failure: BaseException | None = None
-        self.has_shown_tracer = False
-        """Whether text has been made of a tracer, where an eager call would have shown a value."""
+        self.unlike_eager: str | None = None
+        """What the function has done that would have gone otherwise with arrays."""
         self.arguments = [self._new_tracer(aval) for aval in growth.tree.avals]
         for register, tracer in enumerate(self.arguments):
             tracer._value.register = register

@@ -28,12 +28,12 @@ def reads_a_clock(x):
 def counts(x):
     global COUNT
     COUNT += 1  # It is this line.
-    return x
+    return x + 1
 
 
 def assigns(x):
     STATE.scale = 2.0  # It is this line.
-    return x
+    return x + 1
 
 
 def imports(x):

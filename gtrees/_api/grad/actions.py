@@ -32,8 +32,9 @@ class Unsupported(Exception):
 class Action:
     """What an operation does to its operands. Equal actions are the same object."""
 
-    def __init__(self, run: Callable[..., Sequence[Leaf]]) -> None:
-        self.run = run
+    def __init__(self, run: Callable[..., Sequence[Leaf]], has_rules: bool) -> None:
+        self.run, self.has_rules = run, has_rules
+        """Whether it holds a derivative rule of the user's."""
         self.outputs: dict[Hashable, Any] = {}
         """A tape keeps here what JAX has told it of the outputs for some operands."""
 
@@ -97,9 +98,11 @@ _is_fresh: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 _traced_functions: set[Hashable] = set()
 
 
-def intern(key: Hashable, make: Callable[[], Callable[..., Sequence[Leaf]]]) -> Action:
+def intern(
+    key: Hashable, make: Callable[[], Callable[..., Sequence[Leaf]]], has_rules: Callable[[], bool]
+) -> Action:
     if (action := _actions.get(key)) is None:
-        action = Action(make())
+        action = Action(make(), has_rules())
         with _lock:
             action = _actions.setdefault(key, action)
             if len(_actions) > _MAX_ACTIONS:
@@ -118,19 +121,25 @@ def action_for(
     key: Hashable = primitive, *params.items()
     if not is_differentiated or internals.has_rule(use):
         objects: list[Hashable] = []
-        rule = _fixed_rule(use) if is_differentiated else None
+        rule = _jaxs_rule(use) if is_differentiated else None
+        if is_differentiated and rule is None:
+            raise Unsupported("a function with a derivative rule of its own is inside a jaxpr")
         key = primitive, rule, Hashed(outline_of_params(params, objects)), *objects
     try:
-        return intern(key, functools.partial(_binding, use, is_differentiated)), ()
+        make = functools.partial(_binding, use, is_differentiated)
+        return intern(key, make, functools.partial(_has_rules, use)), ()
     except TypeError:
         raise Unsupported(f"`{primitive.name}` has a parameter without a hash") from None
 
 
-def _fixed_rule(use: _Use) -> Hashable:
+def _has_rules(use: _Use) -> bool:
+    inside = (visit.equation for visit in equations.walk_from(equations.Visit(use, 1)))
+    return any(internals.has_rule(each) and not _jaxs_rule(each) for each in inside)
+
+
+def _jaxs_rule(use: Any) -> Hashable:
     rule = internals.rule_of(use)
-    if rule is None or _proof.fixed_parts(rule.parts) is None:
-        raise Unsupported("a function with a derivative rule of its own is inside another jaxpr")
-    return rule
+    return None if rule is None or _proof.fixed_parts(rule.parts) is None else rule
 
 
 def _binding(use: _Use, is_differentiated: bool) -> Callable[..., Sequence[Leaf]]:
@@ -159,7 +168,11 @@ def _open(use: _Use, is_differentiated: bool) -> tuple[Action, list[Constant]] |
     found = [part for part in parts if part is not None]
     opened, run = tuple(each for each, _ in found), _OPENERS[use.primitive.name][1]
     key = Hashed((use.primitive, options, opened))
-    action = intern(key, lambda: functools.partial(_run_opened, run, opened, options))
+    action = intern(
+        key,
+        lambda: functools.partial(_run_opened, run, opened, options),
+        lambda: any(step.has_rules for each in opened for step, _ in each.body.steps),
+    )
     return action, [each for _, constants in found for each in constants]
 
 

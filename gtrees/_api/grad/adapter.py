@@ -62,8 +62,8 @@ class Transformation(Adapter):
             if self.acts_as_jax and trace.target.reason:
                 raise Unproved(f"cannot be captured: {trace.target.reason}")
             result = self._traced(*args, **kwargs)
-            if trace.has_shown_tracer:
-                raise Unproved("makes text of a traced value")
+            if trace.unlike_eager:
+                raise Unproved(trace.unlike_eager)
             leaves, structure = jax.tree.flatten(result)
             is_data = (jax.Array, np.ndarray)
             return structure.unflatten(

@@ -14,7 +14,7 @@ from jax.core import eval_context
 
 from ... import _proof
 from ..._base import internals
-from ..._base.types import Aval, Jaxpr, Leaf, Params, Primitive
+from ..._base.types import Jaxpr, Leaf, Params, Primitive
 from .. import reset
 from .actions import Action, Unsupported, intern
 
@@ -61,17 +61,19 @@ reset.caches.append(_proofs_of.cache_clear)
 
 
 def action_of_call(
-    primitive: Primitive, bodies: Sequence[Any], avals: Sequence[Aval], params: Params
+    primitive: Primitive, bodies: Sequence[Any], inputs: Sequence[Leaf], params: Params
 ) -> tuple[Action, Proved | None]:
     """Traces the function once, as `jax.jit` would. There is no proof if the rule is JAX's own."""
     if (rule := internals.rule_in(bodies)) is None:
         raise Unsupported("a function with a derivative rule is under an inner transformation")
     if _proof.fixed_parts(rule.parts[len(bodies) :]) is None:
         raise Unsupported("a function with a derivative rule is given an object that can change")
-    proved, identity = None, rule.parts
+    proved, identity, avals = None, rule.parts, list(map(jax.typeof, inputs))
     if _proof.fixed_parts(rule.parts) is None:
         if rule.is_batched:
             raise Unsupported("a function with a derivative rule of its own is under an inner vmap")
+        if not all(isinstance(each, jax.Array) for each in inputs):
+            raise Unsupported("a derivative rule is given a Python number or a NumPy array")
         codes = tuple(getattr(each, "__code__", type(each)) for each in rule.parts)
         proved = _proofs_of(codes).find(rule.parts)
         if proved.form.draws:
@@ -86,7 +88,7 @@ def action_of_call(
             return _Staged(jax.make_jaxpr(call)(*avals), internals.notes_of_run(bodies[0]))
 
     key = identity, rule.wrapping, params["symbolic_zeros"], internals.trace_context(), *avals
-    action = intern(key, stage)
+    action = intern(key, stage, has_rules=lambda: proved is not None)
     internals.pretend_run(bodies[0], cast(_Staged, action.run).notes)
     return action, proved
 

@@ -41,7 +41,7 @@ class TapeTracer(internals.TracerBase):
     def to_concrete_value(self) -> Any:
         if self._level & Level.BATCHED:
             return None
-        return internals.only_asks_if_known(sys._getframe(1)) or self._trace.read(self)
+        return bool(internals.prober(sys._getframe(1))) or self._trace.read(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in internals.TRACER_ATTRIBUTES:
@@ -133,10 +133,13 @@ class Tape(_Passage):
         self._arrays: dict[int, int] = {}
         self._known: dict[int, Leaf] = {}
         self._computed = self._elements = 0
+        self._has_rules = False
         self._context = internals.trace_context()
 
     def add_input(self, tracer: Leaf) -> Leaf:
         """Takes one of the transformation's tracers, before any operation."""
+        if internals.look_into(tracer):
+            internals.own_host_value(tracer)
         level, beneath = internals.look_into(tracer) or (Level.NONE, None)
         if not level:
             self.reason = "an argument is a tracer without a derivative or a batch"
@@ -147,11 +150,16 @@ class Tape(_Passage):
     def body(self, results: Sequence[Leaf]) -> Body:
         """Raises `Unsupported`."""
         outputs = tuple(map(self._number_of, results))
+        inputs = (self._known[each] for each in outputs if 0 <= each < len(self._inputs))
+        if not all(isinstance(each, jax.Array) for each in inputs):
+            raise Unsupported("it returns an argument that is no JAX array")
         return Body(tuple((each.action, each.operands) for each in self._steps), outputs)
 
     # ---- Listing
 
     def process_primitive(self, primitive: Primitive, inputs: Any, params: Params, /) -> Any:
+        if internals.donates(primitive, params):
+            self.give_way("it donates an array, which a step on the tape may still need")
         if not self._follows(inputs):
             return super().process_primitive(primitive, inputs, params)
 
@@ -177,7 +185,7 @@ class Tape(_Passage):
             if len(bodies) > 2 and any(each & Level.FORWARD for each in levels):
                 raise Unsupported("a `custom_vjp` is under forward differentiation")
             action, proved = _or_unsupported(
-                rules.action_of_call, primitive, bodies, list(map(jax.typeof, inputs)), params
+                rules.action_of_call, primitive, bodies, inputs, params
             )
             self.proofs += [proved] if proved else []
             # Asking JAX about the outputs runs the user's rule now, in the state that was proved.
@@ -218,8 +226,9 @@ class Tape(_Passage):
         is_batched = any(each & Level.BATCHED for each in levels)
         has_arrays = not all(level for _, level in outputs)
         self._elements += sum(aval.size for aval, _ in outputs)
-        if has_arrays and (is_batched or self._elements > _MAX_ELEMENTS_TWICE):
-            raise Unsupported("it needs values that are large, or that come of a batch")
+        self._has_rules |= action.has_rules
+        if has_arrays and (is_batched or not self._may_compute()):
+            raise Unsupported("it needs values that are large, or that come of a batch or a rule")
         first = len(self._tracers)
         tracers = [self._new_tracer(aval, level) for aval, level in outputs]
         self._steps.append(
@@ -240,8 +249,7 @@ class Tape(_Passage):
         if isinstance(value, Tracer) or not internals.is_shaped(aval := jax.typeof(value)):
             raise Unsupported("it uses a Ref, a named axis, or a tracer from elsewhere")
         if not isinstance(value, jax.Array):
-            # The function may write to a NumPy array before the work runs.
-            return self._add_constant(Constant(_copied(value), aval))
+            return self._add_constant(Constant(copied(value), aval))
         if id(value) not in self._arrays:
             self._arrays[id(value)] = self._add_constant(Constant(value, aval))
         return self._arrays[id(value)]
@@ -255,6 +263,10 @@ class Tape(_Passage):
     def _operands(self, step: _Step, values: dict[int, Leaf]) -> list[Leaf]:
         return [values[x] if x >= 0 else self.constants[~x].value for x in step.operands]
 
+    def _may_compute(self) -> bool:
+        """A derivative rule of the user's may give other values than its function does."""
+        return self._elements <= _MAX_ELEMENTS_TWICE and not self._has_rules
+
     def _compute(self) -> None:
         """Computes the values so far, without derivatives. A batched step leaves no such values."""
         with eval_context():
@@ -266,7 +278,7 @@ class Tape(_Passage):
 
     def read(self, tracer: TapeTracer) -> Any:
         """Returns the value for one of Python's branches."""
-        if self.reason is None and self._elements <= _MAX_ELEMENTS_TWICE:
+        if self.reason is None and self._may_compute():
             self.has_branched = True
             self._compute()
             return self._known[tracer._number]
@@ -302,7 +314,8 @@ class Tape(_Passage):
         self.constants.clear()
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """The function may write to a NumPy array before the work runs."""
     return value.copy() if isinstance(value, np.ndarray) else value
 
 

@@ -14,7 +14,7 @@ from jax.core import Tracer
 from ..._base import internals
 from ..._base.types import Args, Kwargs, Leaf, PyTree
 from .actions import Body, Unsupported
-from .tape import Tape, real
+from .tape import Tape, copied, real
 from .work import Compute, Work, types_of
 
 Transform = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
@@ -105,7 +105,7 @@ class Taping:
                 for each, is_traced in itertools.zip_longest(given, traced, fillvalue=True)
             )
             self._arguments.append(_Argument(name, structure, passed, traced))
-            self._leaves += itertools.compress(given, passed)
+            self._leaves += map(copied, itertools.compress(given, passed))
             if any(traced):
                 new = [tape.add_input(x) if isinstance(x, Tracer) else x for x in leaves]
                 inner[name] = inner_structure.unflatten(new)

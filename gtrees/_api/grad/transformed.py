@@ -116,7 +116,7 @@ def transformed(steps: tuple[Step, ...], fun: Any, apart: Apart | None = None) -
     """Takes the steps from the outermost in. It raises what JAX would, as it applies them."""
     if type(fun) is Transformed and not fun._bound and fun._site.apart is apart:
         steps, fun = steps + fun._site.steps, fun._fun
-    code = _code_of(fun)
+    code = code_of(fun)
     try:
         site = _sites.get(key := (id(code), steps, apart))
     except TypeError:  # A setting such as `in_axes` holds a list or a dictionary.
@@ -146,7 +146,7 @@ def _hashable(steps: tuple[Step, ...]) -> Hashable:
     return structure, *(id(each) if isinstance(each, jax.Array) else each for each in leaves)
 
 
-def _code_of(fun: Any) -> Any:
+def code_of(fun: Any) -> Any:
     """Returns the code or the class that a callable runs, behind partials and decorators."""
     for _ in range(_MAX_WRAPPERS):
         kind = type(fun)

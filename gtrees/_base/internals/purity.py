@@ -2,10 +2,13 @@
 
 # pyright: reportPrivateImportUsage=false
 
+import inspect
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
-from jax._src import core, dtypes
+from jax._src import core, dtypes, monitoring, tree, tree_util
+from jax._src.lax import lax
 
 from .classes import jaxlib
 
@@ -48,6 +51,7 @@ PURE_NAMES = {
 CACHING = (
     *("jax._src.ad_checkpoint.", "jax._src.api.eval_shape", "jax._src.api.jit"),
     *("jax._src.lax.control_flow.", "jax._src.numpy.lax_numpy.piecewise"),
+    "jax._src.lax.lax.reduce",
     *("jax._src.scipy.optimize.", "jax._src.scipy.sparse."),
 )
 """Functions whose full names start so may remember a trace of a function that they are given."""
@@ -64,6 +68,56 @@ RULE_ATTRIBUTES: dict[type, tuple[str, ...]] = {
 }
 """What decides the results of a function with a derivative rule of its own."""
 
+is_node: Any = tree_util.default_registry.is_node
+
 JITTED_ATTRIBUTES = ("_fun",)
 KEY_ATTRIBUTES = ("_impl", "_base_array")
 KeyImpl: type = type(jax.random.key_impl.__globals__["prng"].prngs["threefry2x32"])
+
+
+# ---- Where JAX treats a value that it knows otherwise than a tracer
+
+
+def _code_of(function: Any) -> CodeType:
+    return inspect.unwrap(function).__code__
+
+
+POWER = _code_of(jax.numpy.power)
+"""It multiplies if the exponent is a known integer, which gives other derivatives at zero."""
+
+_CONVERT = _code_of(lax._convert_element_type)
+CONVERTERS = (_code_of(jax.numpy.array), _CONVERT)
+"""These ask only whether a tracer's value is known, and make a new tracer if it is."""
+
+TREE_FILES = (tree.__file__, tree_util.__file__)
+MONITORING_FILE = monitoring.__file__
+
+_COND, _STOP_GRADIENT = _code_of(jax.lax.cond), _code_of(lax._stop_gradient)
+_CALLS_OF_RULES = [_code_of(each.__call__) for each in RULE_ATTRIBUTES]
+
+
+def prober(frame: Any) -> CodeType | None:
+    """Takes the caller of a tracer's `to_concrete_value`. Returns who has called `is_concrete`."""
+    while frame.f_code.co_name == "to_concrete_value":
+        frame = frame.f_back
+    return frame.f_back.f_code if frame.f_code is core.is_concrete.__code__ else None
+
+
+def keeps_host_value(frame: FrameType, value: Any, dtype: Any, has_rules: bool) -> bool:
+    """Returns whether the frame would compute with a number or a NumPy array as it is.
+
+    Elsewhere JAX first makes an array of that dtype of it, which may have fewer bits.
+    """
+    if (code := frame.f_code) in CONVERTERS:
+        names = ("operand", "new_dtype") if code is _CONVERT else ("object", "dtype")
+        operand, new_dtype = (frame.f_locals[name] for name in names)
+        is_same = new_dtype is None or dtypes.canonicalize_dtype(new_dtype, True) == dtype
+        return operand is value and not is_same
+    if code is _COND:
+        return frame.f_locals["pred"] is value
+    return has_rules and code in _CALLS_OF_RULES
+
+
+def returns_host_value(frame: FrameType, value: Any) -> bool:
+    """Returns whether the frame would hand a number or a NumPy array back, and no JAX array."""
+    return frame.f_code is _STOP_GRADIENT and frame.f_locals["x"] is value

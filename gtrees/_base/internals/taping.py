@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateImportUsage=false
 
+import copy
 import enum
 import functools
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import config, core, linear_util, util
 from jax._src.interpreters import ad, batching
 
@@ -87,11 +89,20 @@ def _level_of(value: Leaf) -> Level:
     return Level.NONE
 
 
-def only_asks_if_known(frame: Any) -> bool:
-    """Takes the caller of a tracer's `to_concrete_value`, which may have no use for the value."""
-    while frame.f_code.co_name == "to_concrete_value":
-        frame = frame.f_back
-    return frame.f_code is core.is_concrete.__code__
+def own_host_value(value: Leaf) -> None:
+    """Gives a transformation's tracer a copy of the NumPy array beneath it, if there is one."""
+    while isinstance(value, core.Tracer):
+        name = "val" if type(value) is batching.BatchTracer else "primal"
+        if isinstance(inner := getattr(value, name), np.ndarray):
+            setattr(value, name, copy.copy(inner))
+        value = inner
+
+
+def donates(primitive: Primitive, params: Params) -> bool:
+    return any(params.get("donated_invars", ())) or (
+        primitive.name == "device_put"
+        and any(each.name == "DONATE_INPUT" for each in params["copy_semantics"])
+    )
 
 
 def checks_leaks() -> bool:
