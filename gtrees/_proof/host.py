@@ -152,10 +152,12 @@ def _caller(frame: FrameType | None) -> Owner:
 
 def _is_used_as_it_is(tracer: HostTracer, frame: FrameType | None) -> bool:
     """Returns whether one of JAX's functions would use the original, and no array of it."""
+    dtype, has_rules = tracer._tracer.dtype, tracer._uses.has_rules
+    is_exact = dtype.kind in "biu" and tracer._dtype == dtype
     while frame is not None and owner_of_file(frame.f_code.co_filename) is not Owner.USER:
         if internals.returns_host_value(frame, tracer):
             raise Unproved(f"stops the gradient of `{tracer._label}`, which is no JAX array")
-        if internals.keeps_host_value(frame, tracer, tracer._tracer.dtype, tracer._uses.has_rules):
+        if internals.keeps_host_value(frame, tracer, None if is_exact else dtype, has_rules):
             return True
         frame = frame.f_back
     return False

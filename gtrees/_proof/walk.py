@@ -175,8 +175,7 @@ class Walk:
             return False
         for part in parts:
             kind = type(part)
-            if callable(part) and not issubclass(kind, type):
-                self._note_unwatched(part)
+            self._note_unwatched(part)
             if kind is types.FunctionType:
                 self.note_listed(part)
             elif kind is str:
@@ -195,8 +194,9 @@ class Walk:
         return True
 
     def _note_unwatched(self, value: Any) -> None:
-        record = lists.RECORDS.get(type(value), lists.Record(()))
-        self.unwatched_names |= getattr(value, "__dict__", {}).keys() - set(record.names)
+        if callable(value) and not issubclass(type(value), (type, types.MethodType)):
+            record = lists.RECORDS.get(type(value), lists.Record(()))
+            self.unwatched_names |= getattr(value, "__dict__", {}).keys() - set(record.names)
 
     def note_listed(self, function: types.FunctionType) -> None:
         name = lists.full_name(function)
@@ -273,8 +273,7 @@ class Walk:
 
     def _record(self, value: Any, record: lists.Record, spot: Spot) -> Node:
         self.facts.caches |= record.caches
-        if type(value) is not types.MethodType:
-            self._note_unwatched(value)
+        self._note_unwatched(value)
         self.has_rules |= type(value) in internals.RULE_ATTRIBUTES
         is_shared = record.make is None or (spot.is_in_tree and callable(value))
 

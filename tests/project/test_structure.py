@@ -35,8 +35,10 @@ def test_a_back_end_includes_only_itself_and_the_core(layer):
 
 def test_both_languages_declare_the_same_hooks():
     header = (BINDINGS / "base" / "hooks.h").read_text()
-    methods = [*vars(hooks.PlannerHooks), *vars(hooks.ProgramHooks), *vars(hooks.OperationHooks)]
-    assert re.findall(r'Hook k\w+\{"(\w+)"\}', header) == [m for m in methods if m[0] != "_"]
+    kinds = hooks.PlannerHooks, hooks.ProgramHooks, hooks.OperationHooks, hooks.TransformedHooks
+    members = [member for kind in kinds for member in vars(kind).items()]
+    methods = [name for name, member in members if callable(member) and name[:2] != "__"]
+    assert re.findall(r'Hook k\w+\{"(\w+)"\}', header) == methods
     assert f"nb::handle {', '.join(hooks.Functions._fields)};" in header
 
 

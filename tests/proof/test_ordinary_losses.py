@@ -52,6 +52,13 @@ def numpy_batch():
     return loss, arguments
 
 
+def converted_batch():
+    def loss(w, image):
+        return (w * (jnp.asarray(image, jnp.float32) / 255 - jnp.asarray(image).mean())).sum()
+
+    return loss, lambda seed: (array(seed, 3), np.arange(seed, seed + 3, dtype=np.uint8))
+
+
 def optax_losses():
     def loss(layers, x, y):
         z = net(layers, x)
@@ -217,7 +224,7 @@ def equinox():
 
 
 CASES = [
-    *(plain, numpy_batch, optax_losses, changing_rate, own_classes, scanned),
+    *(plain, numpy_batch, converted_batch, optax_losses, changing_rate, own_classes, scanned),
     *(linen, nnx_as_pytree, nnx_merged, equinox),
 ]
 

@@ -106,9 +106,10 @@ def prober(frame: Any) -> CodeType | None:
 def keeps_host_value(frame: FrameType, value: Any, dtype: Any, has_rules: bool) -> bool:
     """Returns whether the frame would compute with a number or a NumPy array as it is.
 
-    Elsewhere JAX first makes an array of that dtype of it, which may have fewer bits.
+    Elsewhere JAX first makes an array of that dtype of it, which may have fewer bits. The dtype is
+    None for integers that lose none, as NumPy and XLA convert those alike.
     """
-    if (code := frame.f_code) in CONVERTERS:
+    if (code := frame.f_code) in CONVERTERS and dtype is not None:
         names = ("operand", "new_dtype") if code is _CONVERT else ("object", "dtype")
         operand, new_dtype = (frame.f_locals[name] for name in names)
         is_same = new_dtype is None or dtypes.canonicalize_dtype(new_dtype, True) == dtype
