@@ -342,9 +342,11 @@ class WatchStep(enum.Enum):
 
     CONTENTS = 12
 
-    ARRAY = 13
+    DISTINCT = 13
 
-    LEAF_OF_TYPE = 14
+    ARRAY = 14
+
+    LEAF_OF_TYPE = 15
 
 class Watch:
     def __init__(self) -> None: ...

@@ -1,5 +1,6 @@
 """Follows classes to their methods, and instances to their attributes."""
 
+import abc
 import dataclasses
 import functools
 import gc
@@ -54,6 +55,11 @@ class WithClasses(Walk):
         cls = type(value)
         if issubclass(cls, type):
             self.check(Step.SAME, spot.place, value)
+            if isinstance(value, abc.ABCMeta):  # `register` can give it other subclasses.
+                token = self.read(Step.CONSTANT, 0, abc.get_cache_token)
+                self.check(
+                    Step.SAME, self.read(Step.CALL, token, operator.call), abc.get_cache_token()
+                )
             self.has_rules |= value in internals.RULE_ATTRIBUTES
             if value not in internals.RULE_ATTRIBUTES:
                 self._class(value, spot, is_called=not spot.is_inert)
@@ -102,7 +108,9 @@ class WithClasses(Walk):
         for name, attribute, place in found:
             self.own_names.add(name)
             at = spot.to(place, f".{name}", is_given=False, is_unseen=False)
+            # A copy has a trap for an attribute that is not named, but an original has none.
             is_named = is_whole or name in self.facts.names
+            is_named |= spot.is_shared and name in self.facts.of_libraries
             if name in bookkeeping:
                 nodes[name] = Node(bookkeeping[name], is_new=False)
             elif is_named or attribute is MISSING or (is_compared and _is_container(attribute)):
@@ -143,6 +151,10 @@ class WithClasses(Walk):
                     visit(base, name, member, spot)
                 elif not _is_listed(base) and not _is_library_code(member):
                     self.codes.skip(member)
+        if cls in self.facts.called:
+            for each in getattr(cls, "__dataclass_fields__", {}).values():
+                if (converter := each.metadata.get(equinox.CONVERTER)) is not None:
+                    self._in_class(converter, f"{cls.__name__}.{each.name}", spot)
         if not internals.is_node(cls):
             place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, cls), internals.is_node)
             self.check(Step.SAME, place, False)
@@ -165,7 +177,9 @@ class WithClasses(Walk):
         self.own_names |= set() if _is_listed(base) else {name}
         is_by_name = bool(hooks) and flax.METHOD_KEYWORD in self.facts.names and _is_code(member)
         if is_used := name in self.facts.names or name in hooks or is_by_name:
-            self.facts.called |= {cls} if type(member) is classmethod and not hooks else set()
+            self.facts.called |= (
+                {cls} if type(member) is classmethod and not _is_listed(base) else set()
+            )
         return is_used
 
     def _member(self, base: Any, name: str, member: Any, spot: Spot) -> None:
@@ -198,7 +212,7 @@ class WithClasses(Walk):
         """Visits what a constructor that Python has written may put into a new object."""
         if not label.endswith((".__init__", ".__new__")):
             return
-        fields = dataclasses.fields(base) if dataclasses.is_dataclass(base) else ()
+        fields = getattr(base, "__dataclass_fields__", {}).values()
         made = [each.default_factory for each in fields]
         made += [each.default for each in fields if each.name not in ("parent", "name")]
         self.own_names |= {each.name for each in fields}
@@ -242,7 +256,14 @@ def _is_inert(cls: type) -> bool:
 
 
 def _is_container(value: Any) -> bool:
-    return type(value) in (dict, list, set, tuple, np.ndarray) or dataclasses.is_dataclass(value)
+    return type(value) in (
+        dict,
+        list,
+        set,
+        tuple,
+        np.ndarray,
+        *lists.NAMESPACES,
+    ) or dataclasses.is_dataclass(value)
 
 
 def _is_library_code(member: Any) -> bool:

@@ -60,6 +60,7 @@ class Code:
         """Its strings and keywords, and its operators that may write."""
         self.formats = False
         self.refusal: tuple[str, str] | None = None
+        self._outermost = code
         self._read(code, frozenset(code.co_freevars))
 
     def _read(self, code: types.CodeType, outer: frozenset[str]) -> None:
@@ -120,7 +121,7 @@ class Code:
                 return is_known and not this.is_jump_target
             case "STORE_ATTR":
                 is_own = not this.is_jump_target and _loaded_by(before) == _own_object(code)
-                return code.co_name in _CONSTRUCTORS and is_own
+                return code is self._outermost and code.co_name in _CONSTRUCTORS and is_own
         return this.opname in lists.OPCODES
 
     def _note(self, instruction: dis.Instruction, code: types.CodeType, where: str) -> None:

@@ -5,8 +5,6 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from .._base.types import Leaf
 
 MISSING: Any = object()
@@ -66,13 +64,13 @@ class Copy:
         return self._made[node]
 
     def has_changed(self) -> bool:
-        for before, each in zip(self._before, self._new.values(), strict=True):
-            if type(each) is np.ndarray:
-                if before != _contents(each):
-                    return True
-            elif [*map(id, before)] != [*map(id, _contents(each))]:
-                return True
-        return False
+        after = map(_contents, self._new.values())
+        pairs = zip(self._before, after, strict=True)
+        return any([*map(id, old)] != [*map(id, new)] for old, new in pairs)
+
+    def has_made(self, value: Any) -> bool:
+        """Returns whether the value is one of the copies, or one of the shared objects."""
+        return any(value is each for each in self._made.values())
 
     def is_in(self, data: Any) -> bool:
         """Returns whether the data holds a copy that does not equal its original."""
@@ -106,8 +104,6 @@ def slot_value(descriptor: Any, value: Any) -> Any:
 
 def _contents(value: Any) -> Sequence[Any]:
     kind = type(value)
-    if kind is np.ndarray:
-        return [value.shape, value.tobytes()]
     if kind is list:
         return value.copy()
     if kind is dict:

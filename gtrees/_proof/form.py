@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from .code import Unproved
 from .copies import Copy, Node
 from .host import HostTracer, NeedsValue, Uses
 from .strays import Codes
+from .trees import keeps_leaves, node_data, objects_in
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,8 +100,11 @@ def _check_result(result: PyTree, copy: Copy) -> None:
             leaf.refuse()
         if not isinstance(leaf, jax.Array) and not is_immutable(leaf):
             raise Unproved(f"returns a {type(leaf).__name__}")
-    if any(map(copy.is_in, node_data(structure))):
+    has_new = not all(map(copy.has_made, objects_in(result, structure)))
+    if has_new or any(map(copy.is_in, node_data(structure))):
         raise Unproved("returns a pytree that holds a function or an object among its metadata")
+    if not keeps_leaves(structure.unflatten(leaves), leaves):
+        raise Unproved("returns a pytree whose constructor computes")
 
 
 def is_immutable(leaf: Leaf) -> bool:
@@ -108,12 +112,3 @@ def is_immutable(leaf: Leaf) -> bool:
     if type(leaf) is np.ndarray:
         return leaf.dtype == jax.dtypes.float0
     return isinstance(leaf, (int, float, complex, np.number, np.bool_)) or lists.is_constant(leaf)
-
-
-def node_data(structure: Any) -> Iterator[Any]:
-    """Yields the class and the metadata of each node of a pytree that is not built in."""
-    waiting = [structure]
-    while waiting:
-        waiting += (node := waiting.pop()).children()
-        if (found := node.node_data()) and found[0] not in (tuple, list, dict, type(None)):
-            yield found

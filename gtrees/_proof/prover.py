@@ -133,6 +133,7 @@ class _Prover(classes.WithClasses):
         self.facts.formats |= found.formats
         if found.assigned and not self.is_constructing:
             raise Unproved("assigns an attribute", spot.where)
+        self.is_constructing = False  # The functions that it calls have no object of their own.
         namespace = self._namespace(function, "__globals__", spot) if found.globals else 0
         for name, use in found.globals.items():
             place = self.read(Step.ITEM, namespace, name)
@@ -205,7 +206,9 @@ class _Prover(classes.WithClasses):
         """Watches the functions that a library's layer or loss calls, as users replace those."""
         if not _has_layers(str(function.__globals__.get("__name__"))):
             return
-        for name, use in code.read(function.__code__).globals.items():
+        found = code.read(function.__code__)
+        self.facts.of_libraries |= found.attributes.keys()
+        for name, use in found.globals.items():
             for chain in use.chains:
                 self._follow_name(function.__globals__, (name, *chain), spot)
 

@@ -24,9 +24,9 @@ from .._ops import WatchStep as Step
 from . import lists
 from .code import Unproved
 from .copies import MISSING, Node, kept
-from .form import node_data
 from .host import HostValues
 from .strays import Codes
+from .trees import node_data
 
 _MAX_STEPS = 1 << 16
 _MAX_BYTES_COMPARED = 1 << 20
@@ -67,13 +67,16 @@ class Facts:
     """The attributes that the code names, its strings, and its operators that may write."""
     shared: set[int] = dataclasses.field(default_factory=set)
     """The addresses of the objects that are shared anywhere."""
+    of_libraries: set[str] = dataclasses.field(default_factory=lambda: {*dir(np.ndarray), "aval"})
+    """The attributes that NumPy, JAX or a library's layer may read of any object."""
     called: set[type] = dataclasses.field(default_factory=set)
     """The classes whose constructors may run."""
     caches: bool = False
     formats: bool = False
 
     def size(self) -> int:
-        return len(self.names) + len(self.shared) + len(self.called) + self.caches + self.formats
+        sets = self.names, self.of_libraries, self.shared, self.called
+        return sum(map(len, sets)) + self.caches + self.formats
 
 
 class Walk:
@@ -150,6 +153,8 @@ class Walk:
             return self._host_value(value, spot)
         if kind in (list, dict) and not self.is_first(value):
             self.exposed.setdefault(kind, spot)  # Its two copies would not share a write.
+        elif kind in (list, dict) and not self.facts.names.isdisjoint(lists.WRITERS):
+            self.check(Step.DISTINCT, spot.place)
         if kind in (tuple, list):
             return self.container(kind, self.elements(value, spot), spot)
         if kind is dict:
@@ -241,7 +246,9 @@ class Walk:
             return kept(value)
         if spot.is_shared:
             self.exposed.setdefault(kind, spot)
-        return Node(functools.partial(np.array, np.array(value)))
+        # A write to a copy would not reach the views of the original, so it must fail.
+        (copy := np.array(value)).flags.writeable = False
+        return kept(copy)
 
     def elements(self, sequence: Any, spot: Spot) -> list[Node]:
         items = list(tuple.__iter__(sequence) if isinstance(sequence, tuple) else sequence)
@@ -302,6 +309,8 @@ class Walk:
             return node
         node = self._shared(value, spot) if is_shared else Node(0)
         self._seen[id(value)] = value, spot.place, node
+        if type(value).__eq__ is object.__eq__:
+            self.check(Step.DISTINCT, spot.place)
         look_inside(spot._replace(is_shared=is_shared), Node(0) if is_shared else node)
         return node
 

@@ -7,8 +7,11 @@ import abc
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
+import random
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -616,6 +619,301 @@ def float64_to_int(api):
 @case
 def negative_power(api):
     return with_value(api, lambda w, p: (w * jnp.arange(1, 3) ** p).sum(), jnp.array(-1))
+
+
+@case
+def becomes_alias_argument(api):
+    class Task:
+        def __init__(self, x):
+            self.x = x
+
+    tasks = [Task(W), Task(W + 1)]
+
+    def f(w, current):
+        return sum((w * t.x).sum() for t in tasks if t != current)
+
+    held_out = Task(W + 2)
+    return [outcome(lambda t=t: api.grad(f)(W, t)) for t in [held_out] * 4 + tasks]
+
+
+@case
+def becomes_alias_frozen_layers(api):
+    class Layer:
+        def __init__(self, k):
+            self.k = k
+
+    old, layer = Layer(W), Layer(W + 1)
+    frozen = [old]
+
+    def f(w):
+        y = w * layer.k
+        return (lax.stop_gradient(y) if layer in frozen else y).sum()
+
+    return with_value(api, f, change=lambda: frozen.__setitem__(0, layer))
+
+
+@case
+def becomes_alias_function(api):
+    def make(k):
+        return lambda x: x * k
+
+    a, b = make(2), make(2)
+    s = {"act": b}
+    return with_value(
+        api,
+        lambda w: (s["act"](w) * (5 if s["act"] == a else 1)).sum(),
+        change=lambda: s.update(act=a),
+    )
+
+
+@case
+def list_becomes_alias(api):
+    s = {"a": [], "b": []}
+
+    def f(w):
+        s["a"].append(1)
+        r = (w * (1 + len(s["b"]))).sum()
+        s["a"].pop()
+        return r
+
+    return with_value(api, f, change=lambda: s.update(b=s["a"]))
+
+
+@case
+def np_scratch_in_helper(api):
+    mask = np.zeros(2, np.float32)
+
+    def term(w):
+        return (w * w * mask.copy()).sum()
+
+    def f(w):
+        total = 0.0
+        for i in range(2):
+            mask[:] = 0
+            mask[i] = 1
+            total = total + term(w)
+        return total
+
+    mask[1] = 1
+    return with_value(api, f)
+
+
+@case
+def np_view_write_restore(api):
+    full = np.ones(4, np.float32)
+    head = full[:2]
+
+    def f(w):
+        full[0] = 0
+        r = (w * head.copy()).sum()
+        full[0] = 1
+        return r
+
+    return with_value(api, f)
+
+
+@case
+def taped_post_init_loosened(api):
+    state = {"c": 5.0}
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class P:
+        w: jax.Array
+
+        def __post_init__(self):
+            if isinstance(self.w, jax.Array):
+                self.w = jnp.clip(self.w, -state["c"], state["c"])
+
+    p = P(W)
+    state["c"] = 1.5
+
+    def f(p):
+        time.time()
+        return (p.w**2).sum()
+
+    return repeat(lambda: api.value_and_grad(f)(p), lambda: state.update(c=5.0))
+
+
+@case
+def converter_also_named(api):
+    stats = {"scale": jnp.ones(2)}
+
+    def normalize(x):
+        return x * stats["scale"]
+
+    class Batch(eqx.Module):
+        x: jax.Array = eqx.field(converter=normalize)
+
+    return with_value(
+        api,
+        lambda w: (Batch(w).x + normalize(w)).sum(),
+        change=lambda: stats.update(scale=5 * jnp.ones(2)),
+    )
+
+
+@case
+def converter_partial(api):
+    scale = np.ones(2, np.float32)
+
+    class M(eqx.Module):
+        x: jax.Array = eqx.field(converter=functools.partial(jnp.multiply, scale))
+
+    return with_value(api, lambda w: M(w).x.sum(), change=lambda: scale.fill(5))
+
+
+@case
+def converter_random(api):
+    rng = np.random.default_rng(0)
+
+    class M(eqx.Module):
+        order: np.ndarray = eqx.field(converter=rng.permutation)
+
+    return with_value(api, lambda w: (w * M(9).order[:2]).sum())
+
+
+@case
+def classmethod_default_factory(api):
+    rng = random.Random(0)
+
+    class M(eqx.Module):
+        w: jax.Array
+        noise: float = eqx.field(default_factory=rng.random)
+
+        @classmethod
+        def of(cls, w):
+            return cls(w)
+
+    m = M(W)
+    return with_value(api, lambda w: (w * m.of(w).noise).sum())
+
+
+@case
+def aux_static_list(api):
+    class Out(flax.struct.PyTreeNode):
+        y: jax.Array
+        tags: list = flax.struct.field(pytree_node=False)
+
+    def call():
+        g, out = api.grad(lambda w: (w.sum(), Out(w, ["a"])), has_aux=True)(W)
+        out.tags.append("seen")
+        return g, len(out.tags)
+
+    return repeat(call, n=6)
+
+
+@case
+def taped_aux_static_uncompared(api):
+    @dataclasses.dataclass(frozen=True)
+    class Info:
+        name: str
+        step: int = dataclasses.field(compare=False)
+
+    class Out(flax.struct.PyTreeNode):
+        y: jax.Array
+        info: Info = flax.struct.field(pytree_node=False)
+
+    steps = itertools.count()
+
+    def call():
+        g, out = api.grad(lambda w: (w.sum(), Out(w, Info("a", next(steps)))), has_aux=True)(W)
+        return g, out.info.step
+
+    return repeat(call, n=6)
+
+
+@case
+def shared_duck_shape(api):
+    class Spec:
+        def __init__(self):
+            self.size = 2
+
+    spec = Spec()
+
+    class M:
+        def __call__(self, w):
+            return w.sum() / np.size(spec)
+
+    m = M()
+    return with_value(api, lambda w: m(w), change=lambda: setattr(spec, "size", 5))
+
+
+@case
+def frozen_eq_namespace(api):
+    @dataclasses.dataclass(frozen=True)
+    class C:
+        opt: object
+
+    a, b = C(types.SimpleNamespace(lr=1)), C(types.SimpleNamespace(lr=1))
+    return with_value(
+        api, lambda w: (w * (1 if a == b else 5)).sum(), change=lambda: setattr(a.opt, "lr", 2)
+    )
+
+
+@case
+def abc_register(api):
+    class Frozen(abc.ABC):  # noqa: B024
+        pass
+
+    class Layer:
+        pass
+
+    layer = Layer()
+    return with_value(
+        api,
+        lambda w: (w * (0.0 if isinstance(layer, Frozen) else 1.0)).sum(),
+        change=lambda: Frozen.register(Layer),
+    )
+
+
+@case
+def patch_scope_rng(api):
+    d, key, old = nn.Dropout(0.5, deterministic=False), jax.random.key(0), flax.core.Scope.make_rng
+
+    def patch():
+        flax.core.Scope.make_rng = lambda self, name="params": jax.random.key(3)
+
+    try:
+        return with_value(
+            api, lambda w: d.apply({}, jnp.tile(w, 20), rngs={"dropout": key}).sum(), change=patch
+        )
+    finally:
+        flax.core.Scope.make_rng = old
+
+
+@case
+def setup_helper(api):
+    class Cfg:
+        used = False
+
+    cfg = Cfg()
+    cfg.used = False
+
+    def setup(c):
+        c.used = True
+
+    class M:
+        def __init__(self, w):
+            setup(cfg)
+            self.w = w
+
+    def call():
+        cfg.used = False
+        return api.grad(lambda w: M(w).w.sum())(W), cfg.used
+
+    return repeat(call, n=6)
+
+
+@case
+def fresh_jit_over_a_buffer(api):
+    offset = np.zeros(2, np.float32)
+
+    def f(w):
+        total = (jax.jit(lambda w: w + offset)(w) ** 2).sum()
+        offset[:] += 1
+        return total
+
+    return with_value(api, f)
 
 
 def assert_alike(got, wanted):

@@ -164,8 +164,10 @@ class Tape(_Passage):
             return super().process_primitive(primitive, inputs, params)
 
         def redo(operands: list[Leaf]) -> Sequence[Leaf]:
-            return internals.bind(primitive, operands[:count], params)
+            return internals.bind(primitive, operands[:count], as_now)
 
+        # The function may go on to write to an array that a jaxpr has closed over.
+        as_now = {name: internals.as_first_seen(each) for name, each in params.items()}
         count = len(inputs)
         try:
             action, constants = action_for(primitive, params, is_differentiated=True)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from ... import _proof
 from ..._base import internals
 from ..._base.types import Args, Kwargs, Leaf, PyTree
 from .actions import Body, Unsupported
@@ -18,6 +19,8 @@ from .tape import Tape, copied, real
 from .work import Compute, Work, types_of
 
 Transform = Callable[[Callable[..., PyTree]], Callable[..., PyTree]]
+
+_COMPUTES = "it takes or returns a pytree whose constructor computes"
 
 
 class _Leave(BaseException):
@@ -61,6 +64,7 @@ class Taping:
         self._transform, self._fun, self._args, self._kwargs = transform, fun, args, kwargs
         self._arguments: list[_Argument] = []
         self._leaves: list[Leaf] = []
+        self._objects: list[Any] = []
         self.reason: str | None = None
         """Why JAX has done the work."""
 
@@ -80,6 +84,7 @@ class Taping:
                     result = self._call(tape, _by_name(args, kwargs))
                 leaves, structure = jax.tree.flatten(result)
                 if tape.reason is None:
+                    self._objects += _proof.objects_in(result, structure)
                     found[:] = self._find_work(tape, leaves, structure, choose)
             finally:
                 tape.invalidate()
@@ -108,7 +113,11 @@ class Taping:
             self._leaves += map(copied, itertools.compress(given, passed))
             if any(traced):
                 new = [tape.add_input(x) if isinstance(x, Tracer) else x for x in leaves]
-                inner[name] = inner_structure.unflatten(new)
+                if not _proof.keeps_leaves(tree := inner_structure.unflatten(new), new):
+                    tape.reason = _COMPUTES
+                    break
+                inner[name] = tree
+            self._objects += _proof.objects_in(outer, structure)
         if tape.reason:
             tape.give_way(tape.reason)
         return _call_by_name(self._fun, inner)
@@ -123,12 +132,16 @@ class Taping:
         try:
             if not all(each.holds() for each in tape.proofs):
                 raise Unsupported("it changes what a derivative rule reads")
+            if not _proof.keeps_leaves(structure.unflatten(leaves), leaves):
+                raise Unsupported(_COMPUTES)
             is_array = tuple(isinstance(each, (jax.Array, Tracer)) for each in leaves)
             body = tape.body(list(itertools.compress(leaves, is_array)))
             names = tuple(_by_name(self._args, self._kwargs))
             shape = _Shape(names, tuple(self._arguments), body, structure, is_array)
             types = tuple(map(jax.typeof, self._leaves)), types_of(tape.constants)
-            return [choose((shape, types), tape), tape, shape, leaves]
+            # The shape keeps these objects alive.
+            key = shape, types, *map(id, self._objects)
+            return [choose(key, tape), tape, shape, leaves]
         except (Unsupported, TypeError, ValueError, OverflowError) as error:
             reason = str(error)
         tape.give_way(reason)

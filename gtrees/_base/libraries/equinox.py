@@ -136,6 +136,9 @@ PURE_NAMES = {
     "equinox._vmap_pmap": "_VmapWrapper filter_vmap if_array",
 }
 
+CONVERTER = "converter"
+"""Under this key, a field's metadata has the function that a constructor applies to its value."""
+
 WRAPPER_MODULE = "equinox._ad"
 """Its modules wrap a function, which may be written afresh, and are never among the results."""
 

@@ -271,4 +271,6 @@ def surroundings(cls: type) -> list[tuple[Any, str, Any]]:
         found += [(module._context, "module_stack", [None]), (module._context, "capture_stack", [])]
         found += [(module._context, "call_info_stack", [])]
         found += [(module._global_interceptor_stack, "_storage", [])]
+        scope = _module("core.scope").Scope
+        found += [(scope, name, getattr(scope, name)) for name in ("make_rng", "param", "variable")]
     return found

@@ -42,6 +42,7 @@ class Watch::Reading {
     places.clear();
     leaves.clear();
     owned_.clear();
+    distinct_.clear();
   }
 
   bool follow(const Instruction& instruction) {
@@ -72,6 +73,8 @@ class Watch::Reading {
         return value == places[instruction.number];
       case Step::kContents:
         return has_contents(value, instruction.items);
+      case Step::kDistinct:
+        return is_new(value);
       case Step::kArray:
         leaves.push_back(value);
         return Py_TYPE(value) == Array::type || has_type(value, jax().true_array);
@@ -85,10 +88,22 @@ class Watch::Reading {
     return false;
   }
 
+  size_t table_size = 0;
   std::vector<PyObject*> places;
   std::vector<PyObject*> leaves;  // Each is in a place too.
 
  private:
+  // The objects are in a hash table, so that a large model costs no more for each of them.
+  bool is_new(PyObject* value) {
+    distinct_.resize(table_size);
+    size_t at = reinterpret_cast<uintptr_t>(value) * 0x9E3779B97F4A7C15U >> 32U;
+    while (distinct_[at &= table_size - 1] != nullptr) {
+      if (distinct_[at++] == value) return false;
+    }
+    distinct_[at] = value;
+    return true;
+  }
+
   bool borrow(PyObject* value) {
     places.push_back(value);
     return true;
@@ -153,6 +168,7 @@ class Watch::Reading {
   }
 
   std::vector<nb::object> owned_;
+  std::vector<PyObject*> distinct_;
 };
 
 void Watch::add(Step step, uint32_t place, nb::object operand) {
@@ -166,12 +182,14 @@ void Watch::add(Step step, uint32_t place, nb::object operand) {
       added.items.push_back(item.ptr());
     }
   }
+  distinct_ += step == Step::kDistinct ? 1 : 0;
   instructions_.push_back(std::move(added));
 }
 
 nb::object Watch::read(std::span<const nb::handle> roots, size_t* failed) const {
   static auto* const kReadings = new Recycler<Reading>();
   const auto reading = kReadings->borrow();
+  reading->table_size = std::bit_ceil(2 * distinct_);
   for (const nb::handle root : roots) reading->places.push_back(root.ptr());
   for (const Instruction& instruction : instructions_) {
     if (reading->follow(instruction)) continue;
@@ -206,6 +224,7 @@ void bind_watch(nb::module_& module) {
       .value("TYPE", Watch::Step::kType)
       .value("ALIAS", Watch::Step::kAlias)
       .value("CONTENTS", Watch::Step::kContents)
+      .value("DISTINCT", Watch::Step::kDistinct)
       .value("ARRAY", Watch::Step::kArray)
       .value("LEAF_OF_TYPE", Watch::Step::kLeafOfType);
   nb::class_<Watch>(module, "Watch", collected<Watch>())

@@ -29,6 +29,7 @@ class Watch {
     kType,      // Its type is exactly the operand.
     kAlias,     // It is the object in the place whose number is the operand.
     kContents,  // It is a dictionary with the same keys and values as the tuple has in turn.
+    kDistinct,  // It is none of the objects that other such steps check.
     // These check, and collect a leaf.
     kArray,      // It is one of JAX's arrays or of ours.
     kLeafOfType  // Its type is exactly the operand.
@@ -53,6 +54,7 @@ class Watch {
   class Reading;
 
   std::vector<Instruction> instructions_;
+  size_t distinct_ = 0;  // How many of them are kDistinct.
 };
 
 void bind_watch(nb::module_& module);
