@@ -9,6 +9,7 @@ from typing import Any, overload
 import jax
 
 from .. import _ops, _trace
+from .._base import internals
 from .._base.stats import Stats, add_up
 from .._base.types import Args, Jitted, Kwargs
 from ..memory import Pool
@@ -64,11 +65,11 @@ class Function(_ops.Function):
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As for `jax.jit`. Compiling the result gives JAX's ordinary executable."""
-        return self._stage("lower", args, kwargs)
+        return self.trace(*args, **kwargs).lower()
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for `jax.jit`. It raises for a function that reads array values."""
-        return self._stage("trace", args, kwargs)
+        return internals.with_first_values(self._stage("trace", args, kwargs))
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`. It uses up no draws of `gtrees.random`."""

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._base import internals
@@ -129,6 +130,8 @@ def _object(value: Any, is_jaxs: bool, depth: int = 0) -> Hashable:
         return of_all(value, False)
     if is_jaxs and kind is dict:
         return of_all(value.items(), False)
+    if kind is jax.tree_util.PyTreeDef:
+        return _tree(value, depth)
     if kind is functools.partial:
         return of_all([value.func, value.args, *value.keywords.items()], False)
     if kind is types.FunctionType:
@@ -149,6 +152,16 @@ def _object(value: Any, is_jaxs: bool, depth: int = 0) -> Hashable:
     except (TypeError, ValueError):
         return _Identity(value)
     return kind, value
+
+
+def _tree(structure: Any, depth: int) -> Hashable:
+    """A pytree's metadata is the user's, and may be equal without being alike."""
+    nodes, waiting = [], [structure]
+    while waiting:
+        waiting += (children := (node := waiting.pop()).children())
+        kind, data = node.node_data() or (None, None)
+        nodes.append((kind, len(children), _object(data, kind is dict, depth + 1)))
+    return tuple(nodes)
 
 
 def _contents(cell: types.CellType) -> Any:

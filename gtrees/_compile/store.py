@@ -76,8 +76,9 @@ class Shelf:
 
     def note_use(self, entry: Any) -> bool:
         """Returns whether the function uses this entry of the store for the first time."""
-        is_new = entry not in self._used
-        self._used.add(entry)
+        with self._lock:
+            is_new = entry not in self._used
+            self._used.add(entry)
         return is_new
 
     def recall(self, jaxpr: Jaxpr, options: Hashable, find: Callable[[], T]) -> T:

@@ -79,11 +79,11 @@ def _call(ours: Transformed, theirs: Callable[..., PyTree], args: Args, kwargs: 
         if site.heat and site.heat.is_hot:
             unrouted.absorb_transformation(sys._getframe())
         return result
-    return theirs(*args, **kwargs) if _needs_jax() else ours(*args, **kwargs)
+    return (theirs if _needs_jax() or forks.is_stranded() else ours)(*args, **kwargs)
 
 
 def _needs_jax() -> bool:
-    return guards_uploads() or internals.has_mesh() or forks.is_stranded()
+    return guards_uploads() or internals.has_mesh()
 
 
 def _with_shortcut(theirs: Callable[..., PyTree], ours: Transformed) -> Callable[..., PyTree]:
@@ -242,6 +242,9 @@ def _function_for(
         return list(action.run(*map(with_weak_type, operands, avals), *values))
 
     work = _works.find((action, avals, types_of(constants)))
+    # A forked child cannot compile, and has the executable from whoever ran this in the parent.
+    if forks.is_stranded() and not work.is_compiled:
+        return None
     function, passed = work.prepare(constants, compute, compiled)
     return functools.partial(function, *passed)
 

@@ -219,7 +219,9 @@ class WithClasses(Walk):
         for each in made:
             if each is not dataclasses.MISSING:
                 self._in_class(each, label, spot)
-        if not fields:
+        if fields:
+            self.watch_attribute(function, "__defaults__", function.__defaults__)
+        else:
             at = self.constant(function, label, spot.where)
             self.visit(
                 function.__defaults__,

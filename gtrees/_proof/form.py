@@ -16,7 +16,7 @@ from .code import Unproved
 from .copies import Copy, Node
 from .host import HostTracer, NeedsValue, Uses
 from .strays import Codes
-from .trees import keeps_leaves, node_data, objects_in
+from .trees import keeps_leaves, metadata, objects_in
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +41,8 @@ class Form:
     subjects: Sequence[str]
     """The label of what each of the watch's steps is about."""
     codes: Codes
+    buffers: Sequence[tuple[np.ndarray, np.ndarray]]
+    """The shared NumPy arrays, each with a copy. A run can write to one that it passes as `out`."""
     cause: str | None = None
     """Why an earlier form would not do."""
 
@@ -72,7 +74,7 @@ class Form:
         try:
             with (
                 hearing.until_warning() as heard,
-                np.errstate(divide="warn", over="warn", invalid="warn"),
+                np.errstate(all="warn"),
                 self.codes.only_those_read(),
             ):
                 result = use(*copy.roots)
@@ -82,11 +84,15 @@ class Form:
             if label := uses.refused or uses.probed:
                 raise NeedsValue(label) from None
             raise
+        finally:
+            written = [(x, old) for x, old in self.buffers if x.tobytes() != old.tobytes()]
+            for buffer, old in written:
+                buffer[...] = old
         if uses.refused:
             raise NeedsValue(uses.refused)
         if heard:
             raise Unproved(f"gives a warning: {heard[0]}")
-        if copy.has_changed():
+        if written or copy.has_changed():
             raise Unproved("changes an object that it was given or has closed over")
         _check_result(result, copy)
         return result
@@ -101,7 +107,7 @@ def _check_result(result: PyTree, copy: Copy) -> None:
         if not isinstance(leaf, jax.Array) and not is_immutable(leaf):
             raise Unproved(f"returns a {type(leaf).__name__}")
     has_new = not all(map(copy.has_made, objects_in(result, structure)))
-    if has_new or any(map(copy.is_in, node_data(structure))):
+    if has_new or copy.is_in(metadata(structure)):
         raise Unproved("returns a pytree that holds a function or an object among its metadata")
     if not keeps_leaves(structure.unflatten(leaves), leaves):
         raise Unproved("returns a pytree whose constructor computes")

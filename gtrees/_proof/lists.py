@@ -76,6 +76,7 @@ WRITERS: dict[str, tuple[type, ...]] = {
     "|=": (dict, np.ndarray),
     "[]=": (list, dict, np.ndarray),
     "out": (np.ndarray,),
+    **dict.fromkeys(["defjvp", "defjvps", "defvjp"], tuple(internals.RULE_ATTRIBUTES)),
 }
 """For each attribute, operator or keyword that changes an object in place, what it can change."""
 

@@ -53,7 +53,7 @@ def prove(
     walk.check_code()
     form = Form(
         *(walk.watch, nodes, walk.labels, walk.on_host, walk.has_rules, walk.needs, walk.draws),
-        *(walk.held, walk.subjects, walk.codes),
+        *(walk.held, walk.subjects, walk.codes, walk.buffers),
     )
     if form.read(roots) is None:
         raise Unproved("runs inside another of a library's calls, or its variables are changing")
@@ -129,7 +129,7 @@ class _Prover(classes.WithClasses):
             raise Unproved(*found.refusal)
         self._note_attributes(found.attributes)
         self.own_names |= found.assigned
-        self.facts.names |= found.words
+        self.facts.names |= found.words | found.assigned
         self.facts.formats |= found.formats
         if found.assigned and not self.is_constructing:
             raise Unproved("assigns an attribute", spot.where)

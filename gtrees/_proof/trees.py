@@ -13,13 +13,15 @@ from . import lists
 _LIBRARIES = ("equinox.", "flax.", "gtrees.", "jax.", "jaxlib.")
 
 
-def node_data(structure: Any) -> Iterator[Any]:
-    """Yields the class and the metadata of each node of a pytree that is not built in."""
-    waiting = [structure]
+def metadata(structure: Any) -> tuple[Any, ...]:
+    """Returns the keys of each dictionary, and the class and the metadata of each other node."""
+    found, waiting = [], [structure]
     while waiting:
         waiting += (node := waiting.pop()).children()
-        if (found := node.node_data()) and found[0] not in (tuple, list, dict, type(None)):
-            yield found
+        kind, data = node.node_data() or (tuple, None)
+        if kind not in (tuple, list, type(None)):
+            found.append(tuple(data or ()) if kind is dict else (kind, data))
+    return tuple(found)
 
 
 def keeps_leaves(tree: Any, leaves: Sequence[Leaf]) -> bool:
@@ -33,18 +35,26 @@ def objects_in(tree: Any, structure: Any) -> list[Any]:
 
     It leaves out those that a rule only makes as it takes the tree apart.
     """
-    if not (found := list(_objects(tuple(node_data(structure))))):
-        return []
-    again = list(_objects(tuple(node_data(jax.tree.structure(tree)))))
+    found = list(filter(_is_object, _parts(metadata(structure))))
+    again = list(_parts(metadata(jax.tree.structure(tree)))) if found else []
     addresses = set(map(id, again))
     return [each for each in found if id(each) in addresses]
 
 
-def _objects(data: Any) -> Iterator[Any]:
-    kind = type(data)
-    if kind in (tuple, list, dict):
-        for each in data.values() if kind is dict else data:
-            yield from _objects(each)
-    is_plain = kind in (tuple, types.FunctionType, types.MethodType) or issubclass(kind, type)
-    if not (is_plain or lists.is_constant(data) or kind.__module__.startswith(_LIBRARIES)):
+def numbers_in(structure: Any) -> list[str]:
+    """Tells apart the numbers in the metadata that are equal, such as 1, 1.0 and True."""
+    return [repr(x) for x in _parts(metadata(structure)) if isinstance(x, (int, float))]
+
+
+def _parts(data: Any) -> Iterator[Any]:
+    if type(data) is not tuple:
         yield data
+    if type(data) in (tuple, list, dict):
+        for each in data.values() if type(data) is dict else data:
+            yield from _parts(each)
+
+
+def _is_object(data: Any) -> bool:
+    kind = type(data)
+    is_plain = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
+    return not (is_plain or lists.is_constant(data) or kind.__module__.startswith(_LIBRARIES))

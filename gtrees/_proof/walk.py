@@ -26,7 +26,7 @@ from .code import Unproved
 from .copies import MISSING, Node, kept
 from .host import HostValues
 from .strays import Codes
-from .trees import node_data
+from .trees import metadata
 
 _MAX_STEPS = 1 << 16
 _MAX_BYTES_COMPARED = 1 << 20
@@ -95,6 +95,7 @@ class Walk:
         self.codes = Codes()
         self.exposed: dict[type, Spot] = {}
         """The kinds of mutable object that a run could really change, as they are shared."""
+        self.buffers: list[tuple[np.ndarray, np.ndarray]] = []
         self.held: dict[str, int] = {}
         self.subjects: list[str] = []
         self.draws = False
@@ -164,8 +165,8 @@ class Walk:
             return kept(value)
         if kind is jax.tree_util.PyTreeDef:
             self.check(Step.EQUAL, spot.place, value)
-            inside = self.constant(data := tuple(node_data(value)), spot.label, spot.where)
-            self.visit(data, inside._replace(is_inert=True))
+            inside = spot.to(self.read(Step.CALL, spot.place, metadata), "", is_shared=True)
+            self.visit(metadata(value), inside._replace(is_inert=True))
             return kept(value)
         if self._is_fixed(value, spot):
             self.check(Step.SAME, spot.place, value)
@@ -246,6 +247,7 @@ class Walk:
             return kept(value)
         if spot.is_shared:
             self.exposed.setdefault(kind, spot)
+            self.buffers.append((value, value.copy()))
         # A write to a copy would not reach the views of the original, so it must fail.
         (copy := np.array(value)).flags.writeable = False
         return kept(copy)
@@ -281,7 +283,9 @@ class Walk:
     def _record(self, value: Any, record: lists.Record, spot: Spot) -> Node:
         self.facts.caches |= record.caches
         self._note_unwatched(value)
-        self.has_rules |= type(value) in internals.RULE_ATTRIBUTES
+        if type(value) in internals.RULE_ATTRIBUTES:
+            self.has_rules = True
+            self.exposed.setdefault(type(value), spot)
         is_shared = record.make is None or (spot.is_in_tree and callable(value))
 
         def look_inside(spot: Spot, node: Node) -> None:

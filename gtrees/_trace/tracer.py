@@ -136,6 +136,8 @@ class BranchTrace(internals.TraceBase):
     def _record(
         self, primitive: Primitive, inputs: list[TracedValue], params: Params
     ) -> list[BranchTracer]:
+        if internals.has_changed(tuple(params.values())):
+            self.unlike_eager = "has changed a NumPy array that JAX keeps in an earlier trace"
         # Eager JAX reads what a jitted function closes over once, in its first call.
         params = {name: internals.as_first_seen(param) for name, param in params.items()}
         with eval_context():

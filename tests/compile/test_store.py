@@ -141,3 +141,27 @@ def test_a_jitted_function_on_a_new_branch_keeps_its_first_constants():
     assert f(jnp.ones(4)).tolist() == [1] * 4
     table[:] = 5
     assert f(-jnp.ones(4)).tolist() == [1] * 4 and f.stats().fallbacks == 0
+
+
+def test_a_callbacks_metadata_that_is_equal_but_not_alike():
+    def function_for(key):
+        def call_back(x):
+            return jax.pure_callback(sign, x, {key: x})
+
+        return gtrees.jit(lambda x: jax.lax.cond(x > 0, call_back, lambda x: x, x))
+
+    def sign(tree):
+        return np.float32(np.copysign(1, *tree))
+
+    functions = [function_for(key) for key in (0.0, -0.0)]
+    assert [float(each(jnp.float32(2))) for each in functions] == [1, -1]
+    assert [each.stats().traces for each in functions] == [1, 1]
+
+
+def test_lowering_late_has_the_first_values_of_a_closure():
+    weights = np.ones(3, np.float32)
+    scale, x = gtrees.jit(lambda x: x * weights), jnp.ones(3)
+    scale(x)
+    weights[:] = 5
+    assert scale.lower(x).compile()(x).tolist() == scale(x).tolist() == [1, 1, 1]
+    assert scale.stats().fallbacks == 0

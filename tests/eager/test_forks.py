@@ -29,6 +29,13 @@ assert type(y) is gtrees.Array and (abs(x) + 0).block_until_ready().shape
 in_child(lambda: {np.asarray(each)[0].item() for _ in range(250) for each in (-y, abs(x))})
 """
 
+CONTROL_FLOW = """
+flip, keep, x = (lambda x: x[::-1]), (lambda x: x), jnp.arange(3.0)
+choose = lambda flag: np.asarray(jax.lax.cond(flag, flip, keep, x))[0].item()
+assert choose(False) == 0
+in_child(lambda: choose(True))
+"""
+
 LAUNCHING = """
 # Poisoning a large block keeps the pool's lock held for most of the time.
 gtrees.config.capture, gtrees.config.poison = "always", True
@@ -71,8 +78,18 @@ finally:
 
 @pytest.mark.parametrize(
     ("source", "wanted"),
-    [(HOT_AND_COLD, "{1.0} 0 0 0"), (LAUNCHING, "2.0 0 0 1"), (TRACING, "-1.0 0 1 1")],
-    ids=["operations go to JAX", "another thread launches", "another thread traces"],
+    [
+        (HOT_AND_COLD, "{1.0} 0 0 0"),
+        (LAUNCHING, "2.0 0 0 1"),
+        (TRACING, "-1.0 0 1 1"),
+        (CONTROL_FLOW, "2.0 0 0 1"),
+    ],
+    ids=[
+        "operations go to JAX",
+        "another thread launches",
+        "another thread traces",
+        "control flow",
+    ],
 )
 def test_child(source, wanted):
     finished = run_python(PARENT + source, JAX_PLATFORMS="cpu")

@@ -916,6 +916,249 @@ def fresh_jit_over_a_buffer(api):
     return with_value(api, f)
 
 
+def over_buffer(api, wrap, shape, is_taped):
+    """A kept function has closed over a NumPy array, which is then changed in place."""
+    buf = np.ones(shape, np.float32)
+    g = wrap(lambda w: w * w * buf)
+
+    def taped(w):
+        time.time()
+        return g(w).sum()
+
+    return with_value(api, taped if is_taped else lambda w: g(w).sum(), change=lambda: buf.fill(3))
+
+
+def branched(one):
+    return lambda w: lax.cond(True, one, one, w)
+
+
+@case
+def kept_cond_taped(api):
+    return over_buffer(api, branched, (), True)
+
+
+@case
+def kept_checkpoint_proved(api):
+    return over_buffer(api, jax.checkpoint, (), False)
+
+
+@case
+def descriptor_effect(api):
+    log = []
+
+    class Checked:
+        def __set__(self, obj, value):
+            log.append(1)
+
+    class Layer:
+        size = Checked()
+
+        def __init__(self, w):
+            self.size = 2
+            self.w = w
+
+    return repeat(lambda: (api.grad(lambda w: Layer(w).w.sum())(W), len(log)), n=6)
+
+
+@case
+def rule_np_mean_duck(api):
+    class Meter:
+        def __init__(self):
+            self.seen = [1.0]
+
+        def mean(self, **_):
+            return sum(self.seen) / len(self.seen)
+
+    meter = Meter()
+
+    @jax.custom_vjp
+    def g(x):
+        return x
+
+    g.defvjp(lambda x: (x, None), lambda _, c: (c / np.mean(meter),))
+    return with_value(api, lambda w: g(w).sum(), change=lambda: meter.seen.append(9.0))
+
+
+@case
+def rule_setter(api):
+    state = {"s": 1.0}
+
+    class Scaled:
+        w = None
+
+        def __init__(self, w):
+            self.raw = w
+
+        def _set(self, w):
+            self.w = w * state["s"]
+
+        raw = property(None, _set)
+
+    @jax.custom_vjp
+    def g(x):
+        return x
+
+    g.defvjp(lambda x: (x, None), lambda _, c: (Scaled(c).w,))
+    return with_value(api, lambda w: g(w).sum(), change=lambda: state.update(s=5.0))
+
+
+@case
+def positional_out(api):
+    class Cfg:
+        weights = np.array([3.0, -3.0], np.float32)
+
+    def f(w):
+        np.clip(Cfg.weights, 0, 1, Cfg.weights)
+        return (w * Cfg.weights).sum()
+
+    def call():
+        Cfg.weights[:] = 3, -3
+        return api.grad(f)(W), Cfg.weights.copy()
+
+    return repeat(call, n=6)
+
+
+@case
+def dataclass_init_defaults(api):
+    @dataclasses.dataclass
+    class Cfg:
+        scale: float = 1.0
+
+    def change():
+        Cfg.__init__.__defaults__ = (5.0,)
+
+    return with_value(api, lambda w: (w * Cfg().scale).sum(), change=change)
+
+
+@case
+def taped_static_type(api):
+    class M(eqx.Module):
+        w: jax.Array
+        k: object = eqx.field(static=True)
+
+    s = [M(W, 1)]
+
+    def change():
+        s[0] = M(W, 1.0)
+
+    def f(m):
+        time.time()
+        return m.w.sum()
+
+    return repeat(lambda: api.grad(f)(s[0]).k, change)
+
+
+@case
+def underflow_raises(api):
+    old = np.geterr()
+    try:
+        return with_value(
+            api, lambda w: w.sum() + np.exp(-1000.0), change=lambda: np.seterr(all="raise")
+        )
+    finally:
+        np.seterr(**old)
+
+
+@case
+def defvjp_inside(api):
+    g = jax.custom_vjp(lambda x: x)
+
+    def fwd(x):
+        return x, None
+
+    one, two = (lambda _, c: (c,)), (lambda _, c: (2 * c,))
+
+    def f(w):
+        g.defvjp(fwd, two)
+        return g(w).sum()
+
+    def call():
+        g.defvjp(fwd, one)
+        return api.grad(f)(W), g.bwd is two
+
+    return repeat(call, n=6)
+
+
+@case
+def treedef_struct_uncompared(api):
+    @dataclasses.dataclass(frozen=True)
+    class Cfg:
+        name: str
+        scale: float = dataclasses.field(compare=False)
+
+    @flax.struct.dataclass
+    class M:
+        w: jax.Array
+        cfg: Cfg = flax.struct.field(pytree_node=False)
+
+    def f(w, treedef):
+        m = jax.tree.unflatten(treedef, [w])
+        return (m.w * m.cfg.scale).sum()
+
+    s = [jax.tree.structure(M(W, Cfg("a", 1.0)))]
+
+    def change():
+        s[0] = jax.tree.structure(M(W, Cfg("a", 5.0)))
+
+    return repeat(lambda: api.grad(f)(W, s[0]), change)
+
+
+@case
+def treedef_with_equal_number(api):
+    @functools.partial(jax.tree_util.register_dataclass, data_fields=["w"], meta_fields=["k"])
+    @dataclasses.dataclass
+    class M:
+        w: jax.Array
+        k: object
+
+    def f(w, treedef):
+        m = jax.tree.unflatten(treedef, [w])
+        return (m.w * (10 if isinstance(m.k, int) else m.k)).sum()
+
+    s = [jax.tree.structure(M(W, 1))]
+
+    def change():
+        s[0] = jax.tree.structure(M(W, 1.0))
+
+    return repeat(lambda: api.grad(f)(W, s[0]), change)
+
+
+@case
+def rule_effect_in_setter(api):
+    log = []
+
+    class Box:
+        def __init__(self, w):
+            self.raw = w
+
+        raw = property(None, lambda self, w: log.append(1))
+
+    @jax.custom_vjp
+    def g(x):
+        return x
+
+    def bwd(_, c):
+        Box(c)
+        return (c,)
+
+    g.defvjp(lambda x: (x, None), bwd)
+    return repeat(lambda: (api.grad(lambda w: g(w).sum())(W), len(log)), n=6)
+
+
+@case
+def taped_equal_key(api):
+    def f(w):
+        time.time()
+        return w.sum(), {s[0]: w}
+
+    s = [0]
+
+    def change():
+        s[0] = False
+
+    return repeat(lambda: list(api.grad(f, has_aux=True)(W)[1]), change)
+
+
 def assert_alike(got, wanted):
     for ours, theirs in zip(got, wanted, strict=True):
         if isinstance(theirs, type):

@@ -160,6 +160,8 @@ class Tape(_Passage):
     def process_primitive(self, primitive: Primitive, inputs: Any, params: Params, /) -> Any:
         if internals.donates(primitive, params):
             self.give_way("it donates an array, which a step on the tape may still need")
+        if self._follows(inputs) and internals.has_changed(tuple(params.values())):
+            self.give_way("a NumPy array that JAX keeps in an earlier trace has changed")
         if not self._follows(inputs):
             return super().process_primitive(primitive, inputs, params)
 

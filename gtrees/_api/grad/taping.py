@@ -141,6 +141,8 @@ class Taping:
             types = tuple(map(jax.typeof, self._leaves)), types_of(tape.constants)
             # The shape keeps these objects alive.
             key = shape, types, *map(id, self._objects)
+            for each in (structure, *(argument.structure for argument in self._arguments)):
+                key += tuple(_proof.numbers_in(each))
             return [choose(key, tape), tape, shape, leaves]
         except (Unsupported, TypeError, ValueError, OverflowError) as error:
             reason = str(error)

@@ -23,6 +23,8 @@ from .jaxprs import hoisted_constants, open_jaxpr
 # Most jaxprs close over no array, and JAX's own appear in many others.
 _unchanging: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 _copies: weakref.WeakKeyDictionary[Jaxpr, Jaxpr] = weakref.WeakKeyDictionary()
+_originals: weakref.WeakKeyDictionary[Jaxpr, list[tuple[np.ndarray, np.ndarray]]]
+_originals = weakref.WeakKeyDictionary()
 
 
 def as_first_seen(value: Any) -> Any:
@@ -32,8 +34,24 @@ def as_first_seen(value: Any) -> Any:
     if not isinstance(value, JAXPR_TYPES) or value in _unchanging:
         return value
     if (copy := _copies.get(value)) is None:
-        copy = _Copier(value).jaxpr(value)
+        copy = (copier := _Copier(value)).jaxpr(value)
+        _originals.setdefault(value, copier.from_numpy)
     return value if copy is value else _copies.setdefault(value, copy)
+
+
+def has_changed(value: Any) -> bool:
+    """Takes the same. Returns whether a NumPy array in it differs from its copy by now."""
+    if isinstance(value, tuple):
+        return any(map(has_changed, value))
+    pairs = _originals.get(value, ()) if isinstance(value, JAXPR_TYPES) else ()
+    return any(original.tobytes() != copy.tobytes() for original, copy in pairs)
+
+
+def with_first_values(traced: Any) -> Any:
+    """Makes what `trace` has just returned hold the copies, if a call has made any."""
+    if (copy := _copies.get(traced.jaxpr)) is not None:
+        traced._params = {**traced._params, "jaxpr": copy}
+    return traced
 
 
 def _map_tuple(change: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -52,6 +70,7 @@ class _Copier:
     def __init__(self, whole: Jaxpr) -> None:
         # JAX lowers an array or a jaxpr once, however often it appears. These are keyed by address.
         self._done: dict[int, Any] = {}
+        self.from_numpy: list[tuple[np.ndarray, np.ndarray]] = []
         # JAX passes these to each call, so it too raises once they have been deleted.
         self._done |= {id(x): x for x in hoisted_constants(whole) if isinstance(x, jax.Array)}
 
@@ -96,7 +115,9 @@ class _Copier:
 
     def _array(self, value: Any) -> Any:
         if id(value) not in self._done:
-            self._done[id(value)] = _copy_of(value)
+            self._done[id(value)] = copy = _copy_of(value)
+            if copy is not value and isinstance(value, np.ndarray):
+                self.from_numpy.append((value, copy))
         return self._done[id(value)]
 
 
