@@ -24,7 +24,7 @@ _EVERYTHING: Any = object()
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """`str()` gives the report, and `to_dot()` the picture."""
+    """`str()` gives the report, `to_dot()` the picture, and `kernels` the generated source."""
 
     _name: str
     _records: tuple[Record, ...]
@@ -33,6 +33,8 @@ class Explanation:
     _pieces: dict[Record, Sequence[Part]]
     _remarks: tuple[str, ...]
     _decorator: str
+    kernels: dict[str, str]
+    """The CUDA source of each loop that has become one kernel, by the name in the report."""
 
     def __str__(self) -> str:
         counts = ", ".join(f"{k} {n}" for k, n in dataclasses.asdict(self._stats).items())
@@ -119,9 +121,11 @@ def explain(f: Any = _EVERYTHING) -> Explanation | Summary:
     adapter, reached = planner.adapter, planner.branching.limits.reached.values()
     remarks = (*(f"limit reached: {each}" for each in reached), *filter(None, [adapter.note]))
     decorator = adapter.decorator or ("jax.jit" if adapter.acts_as_jax else "gtrees.jit")
-    return Explanation(
-        planner.name, records, function.stats(), branches, pieces, remarks, decorator
-    )
+    grown = (node.program for tree in trees.values() if tree for node in list(tree.nodes))
+    sources = (each.kernel_sources() for each in (*programs.values(), *grown) if each is not None)
+    kernels = {name: source for each in sources for name, source in each.items()}
+    stats = function.stats()
+    return Explanation(planner.name, records, stats, branches, pieces, remarks, decorator, kernels)
 
 
 def _arguments(record: Record) -> str:

@@ -8,6 +8,8 @@ two timings, so expect them to agree only within a small factor.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .._base.types import Device
 
 
@@ -102,6 +104,38 @@ LANES_WORTH_IT = 0.95  # The largest fraction of the chain's time that lanes may
 
 TRIP = 15e-6  # Going round a loop, with its test.
 
+ATOMIC = 3e-9  # An update of an element that other threads update too.
+RETRIED_ATOMIC = 0.6e-6  # The same where the GPU has no instruction for it, as for 16 bits.
+SORTING_ROUND = 0.15e-6
+
+KERNEL_IN_TRIP = 1.2e-6  # The least that a kernel in a loop takes, if it needs the one before.
+FASTEST_BYTE = 1 / 2000e9  # To write a byte and read it again, in the largest kernels.
+
+# Inside one kernel, on an H100.
+CYCLE = 1 / 1.8e9
+INSTRUCTION_CYCLES = 2  # For a warp that has its processor to itself.
+OVERLAPPED_CYCLES = 0.8  # The same where several elements overlap, and their masks fold.
+ISSUE_CYCLES = 0.4  # For each warp, on a processor that is busy.
+SHARED_CYCLES = 40
+GLOBAL_CYCLES = 300
+GLOBAL_BYTE_CYCLES = 1 / 40
+SHUFFLE_CYCLES = 25
+BARRIER_CYCLES = 10  # For each doubling of the threads.
+JUMP_CYCLES = 15
+UNKNOWN_TRIPS = 16
+
+_SIMPLE_FUNCTIONS = frozenset(
+    """
+    abs add and bitcast_convert ceil convert count_leading_zeros eq floor fma ge gt is_finite le lt
+    maximum minimum multiply ne negate not or popcnt round_nearest_even rounded_product select
+    shift_left shift_right_arithmetic shift_right_logical sign subtract xor
+    """.split()  # noqa: SIM905
+)
+_INSTRUCTIONS = {"divide": 10, "exponential": 10, "power": 80, "rsqrt": 4, "sqrt": 10, "tanh": 16}
+# The kernel's estimate is rough, and compiling it takes time that a short loop would not earn back.
+_KERNEL_WORTH_IT = 0.65
+_LEAST_SAVING_OF_A_KERNEL = 10e-6
+
 _MOST_TRIPS_AT_ONCE = 16
 _MOST_SCANNED_AT_ONCE = 8
 _SHORTEST_LONG_SCAN = 32
@@ -121,6 +155,17 @@ def is_worth_selecting(branches: Sequence[float]) -> bool:
     worst it wastes what one call of `jax.jit` costs.
     """
     return sum(branches) - min(branches) <= GPU.plain_call
+
+
+def sorting(length: int, nbytes: int) -> float:
+    """Returns a GPU's time to sort arrays along an axis of that length, in a bitonic network."""
+    levels = max(length - 1, 0).bit_length()
+    return levels * (levels + 1) / 2 * SORTING_ROUND + levels * nbytes * KERNEL_BYTE
+
+
+def scattering(windows: int, elements: int, is_native: bool) -> float:
+    """Returns a GPU's time for a scatter whose windows all land on the same place."""
+    return max(windows - 1, 0) * (ATOMIC if is_native else RETRIED_ATOMIC) + elements * ATOMIC / 100
 
 
 def trips_at_once(trip: float) -> int:
@@ -153,6 +198,21 @@ def is_unrolled(trips: int, operations: int) -> bool:
     That saves the decisions, but a long graph is slow to build and to launch.
     """
     return trips <= 2 or trips * operations <= _MOST_UNROLLED_OPERATIONS
+
+
+def instructions(function: str, dtype: np.dtype) -> int:
+    """Returns about how many a GPU needs for one element of StableHLO's elementwise function."""
+    count = 1 if function in _SIMPLE_FUNCTIONS else _INSTRUCTIONS.get(function, 30)
+    return count * (2 if dtype.itemsize == 8 else 1) * (2 if dtype == np.float64 else 1)
+
+
+def needs_tensor_cores(elements: int, terms: int) -> bool:
+    """Returns whether a product is so large that a generated kernel has no chance against XLA's."""
+    return terms >= 128 and elements * terms >= 1 << 24
+
+
+def is_worth_a_kernel(in_kernel: float, in_graph: float) -> bool:
+    return in_kernel <= min(_KERNEL_WORTH_IT * in_graph, in_graph - _LEAST_SAVING_OF_A_KERNEL)
 
 
 def on(device: Device) -> Costs:

@@ -13,6 +13,9 @@ from .subgraph import Subgraph, Uncapturable
 
 CALLS_BACK = "calls back into Python"
 PLACES_DATA = "places its own data"
+KERNEL_CALL = "gtrees_kernel"
+"""This FFI call launches a generated kernel."""
+LOOPS = frozenset({"random_gamma", "scan", "while"})
 SHARDING_PRIMITIVES = frozenset(
     {"shard_map", "sharding_constraint", "reshard", "custom_partitioning", "compute_on"}
 )
@@ -67,6 +70,8 @@ def refusal(visit: Visit, also_refuse: Mapping[str, str]) -> str | None:
     if visit.name == "device_put" and internals.moves_data(visit.equation):
         return PLACES_DATA
     if internals.is_choice_of_platform(visit.equation):
+        return None
+    if visit.name == "ffi_call" and visit.equation.params["target_name"] == KERNEL_CALL:
         return None
     return also_refuse.get(visit.name) or _NEVER.get(visit.name)
 
@@ -133,9 +138,11 @@ def operations_in(visits: Iterable[Visit]) -> int:
 
 def largest_operation(subgraph: Subgraph) -> int:
     """The most arithmetic operations in one equation, or elements in one of its operands."""
-    visits = list(walk(subgraph.live.jaxpr))
-    operands = (getattr(x.aval, "size", 0) for visit in visits for x in visit.equation.invars)
-    return max([*map(_operations, visits), *operands], default=0)
+    return max(map(largest_of, walk(subgraph.live.jaxpr)), default=0)
+
+
+def largest_of(visit: Visit) -> int:
+    return max(_operations(visit), *(getattr(x.aval, "size", 0) for x in visit.equation.invars), 0)
 
 
 def _operations(visit: Visit) -> int:

@@ -68,13 +68,21 @@ class Program(_ops.Program):
 
     def outline(self) -> Part:
         """Describes it with its rewrites and its pieces, for `gtrees.explain`."""
-        notes = list(self.subgraph.notes)
+        notes = [each.text for each in self.subgraph.kernels]
+        notes += [f"rewritten: {note}" for note in self.subgraph.notes]
         if (hidden := len(notes) - _MAX_NOTES_SHOWN) > 0:
             notes[_MAX_NOTES_SHOWN:] = [f"{hidden} more"]
-        parts = [Part(Role.NOTE, f"rewritten: {note}") for note in notes]
+        parts = [Part(Role.NOTE, note) for note in notes]
         parts += self.capture.parts if self.capture else ()
         parts += self.pieces.outline() if self.pieces else ()
         return Part(Role.CAPTURED if self.reason is None else Role.PLAIN, self.description, parts)
+
+    def kernel_sources(self) -> dict[str, str]:
+        """Returns the source of each generated kernel in it, by name."""
+        sources = {each.name: each.source for each in self.subgraph.kernels if each.name}
+        for program, _ in self.pieces.programs if self.pieces else ():
+            sources |= program.kernel_sources()
+        return sources
 
     def executables(self) -> set["Program"]:
         if self.pieces is None:

@@ -71,6 +71,16 @@ class Output(NamedTuple):
     replaces: int | None  # The leaf whose donated memory it may take.
 
 
+class KernelNote(NamedTuple):
+    """It says that a loop has become a kernel, or why it has not."""
+
+    text: str
+    name: str = ""
+    source: str = ""
+    checks: bool = False
+    """Whether the kernel holds a check, such as `eqx.error_if`."""
+
+
 def nbytes(aval: Aval) -> int:
     return aval.size * aval.dtype.itemsize
 
@@ -84,7 +94,7 @@ class Subgraph:
 
     `donated` has the positions of the donated inputs. A Ref cannot leave an executable, so the
     outputs at the positions `refs` are the values of which Refs must be made. `notes` say what
-    the passes have changed in it.
+    the passes have changed in it, and `kernels` what has become of its loops.
     """
 
     def __init__(
@@ -97,16 +107,20 @@ class Subgraph:
         placement: Placement | None = None,
         refs: Sequence[int] = (),
         notes: Iterable[str] = (),
+        kernels: Iterable[KernelNote] = (),
     ) -> None:
         self.target, self.jaxpr, self.donated = target, jaxpr, tuple(donated)
         self.keep_unused, self.placement, self.refs = keep_unused, placement, tuple(refs)
         # Thousands of arrays have only a few types.
         self._storage_aval = functools.cache(storage_aval)
-        self.notes = tuple(notes)
+        self.notes, self.kernels = tuple(notes), tuple(dict.fromkeys(kernels))
 
-    def rewritten(self, jaxpr: Jaxpr, notes: Iterable[str]) -> "Subgraph":
+    def rewritten(
+        self, jaxpr: Jaxpr, notes: Iterable[str], kernels: Iterable[KernelNote] = ()
+    ) -> "Subgraph":
         """Takes a jaxpr of the same types that needs no further inputs. Raises `Uncapturable`."""
-        new = Subgraph(self.target, jaxpr, self.donated, notes=[*self.notes, *notes])
+        notes, kernels = [*self.notes, *notes], [*self.kernels, *kernels]
+        new = Subgraph(self.target, jaxpr, self.donated, notes=notes, kernels=kernels)
         # It may need fewer, and a donated one must still be deleted if `jax.jit` would delete it.
         new._read = self._read
         return new

@@ -55,11 +55,11 @@ def _make(subgraph: Subgraph, shelf: Shelf, tally: Tally, may_cut: bool) -> Prog
     if (reason := subgraph.target.reason) is None:
         try:
             may_rewrite = may_cut and not subgraph.refs and not _is_placed_by_constant(subgraph)
-            flat = passes.without_unused_loops(subgraph) if may_rewrite else subgraph
+            flat = passes.apply(passes.FOR_ALL if may_rewrite else (), subgraph)
             if may_rewrite and (program := _attempt(flat, shelf, tally)):
                 return program
-            if may_rewrite and "cond" in _compile.doubtful_on(subgraph.target.device):
-                flat = passes.flatten(flat)
+            if may_rewrite and _makes_graphs(subgraph.target):
+                flat = passes.apply(passes.FOR_GRAPHS, flat)
             return _capture_or_cut(flat, tally, piece_program if may_cut else None)
         except Uncapturable as refusal:
             reason = str(refusal)
@@ -88,17 +88,19 @@ def _capture_or_cut(
 def _attempt(subgraph: Subgraph, shelf: Shelf, tally: Tally) -> Program | None:
     """Returns a program that leaves out rare callbacks, if it has any and that is the best way."""
     target, began = subgraph.target, time.perf_counter()
-    if config.strict or not equations.calls_back(subgraph):
-        return None
-    # Outside a loop, cutting around the branch does as well, and never has to repeat a call.
-    if _may_gain_in_pieces(target) and not equations.calls_back_in_a_loop(subgraph):
+    if config.strict or not passes.has_rare_callbacks(subgraph):
         return None
     # The attempt must leave its inputs alone, so it cannot update the donated ones in place.
     model, donated = costs.on(target.device), [x.aval for x in subgraph.inputs if x.donated]
     saving = model.saving(len(subgraph.inputs), len(subgraph.outputs))
     if not target.is_forced and model.crossing_byte * sum(map(nbytes, donated)) > saving:
         return None
-    if (rest := passes.without_rare_callbacks(subgraph)) is None:
+    fused = passes.as_kernels(subgraph, takes_checks=True) if _makes_graphs(target) else subgraph
+    # Outside a loop, cutting around the branch does as well, and never has to repeat a call.
+    is_in_a_loop = equations.calls_back_in_a_loop(subgraph) or any(x.checks for x in fused.kernels)
+    if _may_gain_in_pieces(target) and not is_in_a_loop:
+        return None
+    if (rest := passes.without_rare_callbacks(fused)) is None:
         return None
     if (first := program_for(rest, shelf, tally)).reason is not None:
         return None
@@ -109,6 +111,10 @@ def _attempt(subgraph: Subgraph, shelf: Shelf, tally: Tally) -> Program | None:
     if not target.is_forced:
         program.weigh_conversions(saving, model.new_input, time.perf_counter() - began)
     return program
+
+
+def _makes_graphs(target: Target) -> bool:
+    return "cond" in _compile.doubtful_on(target.device)
 
 
 def _may_gain_in_pieces(target: Target) -> bool:

@@ -16,15 +16,19 @@ namespace gtrees::cuda {
   X(cuCtxSetFlags)                   \
   X(cuDeviceCanAccessPeer)           \
   X(cuDeviceGet)                     \
+  X(cuDeviceGetAttribute)            \
   X(cuDeviceGetCount)                \
   X(cuDeviceTotalMem)                \
+  X(cuDriverGetVersion)              \
   X(cuEventCreate)                   \
   X(cuEventDestroy)                  \
   X(cuEventQuery)                    \
   X(cuEventRecord)                   \
   X(cuEventSynchronize)              \
+  X(cuFuncGetAttribute)              \
   X(cuFuncGetName)                   \
   X(cuFuncGetParamInfo)              \
+  X(cuFuncSetAttribute)              \
   X(cuGetErrorName)                  \
   X(cuGraphAddDependencies_v2)       \
   X(cuGraphAddKernelNode)            \
@@ -73,6 +77,7 @@ namespace gtrees::cuda {
   X(cuMemsetD8Async)                 \
   X(cuModuleGetFunction)             \
   X(cuModuleLoadData)                \
+  X(cuModuleUnload)                  \
   X(cuPointerGetAttribute)           \
   X(cuStreamBeginCapture)            \
   X(cuStreamBeginCaptureToGraph)     \

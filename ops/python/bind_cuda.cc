@@ -11,6 +11,7 @@
 #include "cuda/decision.h"
 #include "cuda/graph.h"
 #include "cuda/interlude.h"
+#include "cuda/kernels.h"
 #include "cuda/pause.h"
 #include "python/array/dlpack.h"
 #include "python/base/device.h"
@@ -56,6 +57,22 @@ void with_gil(const std::function<void()>& function) {
   PyGILState_Release(state);
 }
 
+void bind_kernels(nb::module_& module) {
+  module.def("kernel_handler", [] { return capsule_of(cuda::kernel_handler()); });
+  module.def("card_of", [](Device& device) {
+    const cuda::Card card = cuda::card_of(stream_of(device).context());
+    return std::array{card.architecture, card.processors, card.shared_bytes, card.driver};
+  });
+  module.def("load_kernel",
+             [](Device& device, int64_t key, const nb::bytes& code, const std::string& name,
+                std::array<unsigned int, 3> shape, int most_local_bytes) {
+               const void* data = code.data();
+               const nb::gil_scoped_release release;
+               cuda::load_kernel(stream_of(device).context(), key, data, name,
+                                 {shape[0], shape[1], shape[2]}, most_local_bytes);
+             });
+}
+
 }  // namespace
 
 void bind_cuda(nb::module_& parent) {
@@ -64,6 +81,7 @@ void bind_cuda(nb::module_& parent) {
   const nb::exception<Refused> refused(module, "Refused");
   module.def("load_driver", [] { cuda::driver(); });
   module.def("start", &start);
+  bind_kernels(module);
   module.def("begin_handler", [] { return capsule_of(cuda::Capture::begin_handler()); });
   module.def("end_handler", [] { return capsule_of(cuda::Capture::end_handler()); });
   module.def("mark_handler", [] { return capsule_of(cuda::Capture::mark_handler()); });

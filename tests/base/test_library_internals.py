@@ -1,7 +1,8 @@
-"""Pins what gtrees/_base/libraries/ assumes of Flax, Equinox and JAX's dataclasses."""
+"""Pins what gtrees/_base/libraries/ assumes of Flax, Equinox, Diffrax and JAX's dataclasses."""
 
 import dataclasses
 import importlib
+import linecache
 import pkgutil
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 from gtrees._base import internals, libraries
+from gtrees._base.libraries import diffrax as known_diffrax
+from gtrees._compile import equations
 from gtrees._ops import LayoutKind
 
 eqx = pytest.importorskip("equinox")
@@ -98,3 +101,21 @@ def test_equinox_calls_what_is_listed_as_a_cache():
     libraries.equinox.on_clear_caches(lambda: calls.append(1))
     eqx.clear_caches()
     assert calls == [1]
+
+
+def test_diffrax_has_one_any_that_only_saves_work():
+    """After a new release, read the lines around it before you list that version as tested."""
+    diffrax = pytest.importorskip("diffrax")
+    eqxi = importlib.import_module("equinox.internal")
+    assert diffrax.__version__ in known_diffrax.TESTED_VERSIONS
+
+    def solve(y):
+        term = diffrax.ODETerm(lambda t, y, _: y * eqxi.unvmap_any(y > 0))
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, y).ys
+
+    visits = equations.walk(internals.open_jaxpr(jax.jit(jax.vmap(solve)).trace(jnp.ones(3)).jaxpr))
+    found = [x for x in visits if known_diffrax.only_saves_work(x.equation)]
+    lines = (x for each in found for x in internals.lines_of(each.origin) if "runge_kutta" in x[0])
+    assert len(found) == 1 and linecache.getline(*next(lines)).strip() == (
+        "eval_first_stage = eqxi.unvmap_any(first_step | made_jump)"
+    )

@@ -20,6 +20,7 @@ from jax.experimental import topologies
 from gtrees._base import internals
 from gtrees._compile import Subgraph, Target, Uncapturable, cuda, equations
 from gtrees._compile.cuda import compiling, frees, gate, lowering
+from gtrees._kernel import launch
 
 H100 = """
     platform_name: "CUDA"
@@ -112,11 +113,16 @@ def scatter(x, indices, updates):
     return x.at[indices].set(updates)
 
 
+def generated_kernel(x):
+    return launch.call(7, [x * 2], [(x.shape, x.dtype), ((0,), np.dtype(np.uint8))])[0] + 1
+
+
 def two_results(x, y):
     return jnp.sin(x), (x * y).astype(jnp.bfloat16)
 
 
 PROGRAMS = {
+    "generated kernel": (generated_kernel, f32(64)),
     "cond": (sort_or_negate, f32(64)),
     "cond in a scan": (repeat(3, sort_or_negate), f32(64)),
     "while": (grow, f32(64)),

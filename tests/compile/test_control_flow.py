@@ -23,14 +23,24 @@ from gtrees._plan import passes
 ON_GPU = jax.default_backend() == "gpu"
 
 
-@pytest.fixture(params=["rewritten", pytest.param("as written", marks=pytest.mark.gpu)])
-def either_way(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def as_graphs():
+    gtrees.config.kernels = "never"
+
+
+ON_GPU_ONLY = [pytest.param(each, marks=pytest.mark.gpu) for each in ("as written", "as kernels")]
+
+
+@pytest.fixture(params=["rewritten", *ON_GPU_ONLY])
+def either_way(request, monkeypatch, as_graphs):
     """Without the rewrites every loop and branch is a node. That way also runs in check mode."""
     if request.param == "as written":
-        monkeypatch.setattr(passes, "flatten", lambda subgraph: subgraph)
+        monkeypatch.setattr(passes, "FOR_GRAPHS", ())
         monkeypatch.setattr(costs, "is_unrolled", lambda trips, size: False)
         monkeypatch.setattr(costs, "LANES_WORTH_IT", float("inf"))
         gtrees.config.check = True
+    if request.param == "as kernels":
+        gtrees.config.kernels = "always"
 
 
 def assert_one_launch_a_call(fast):

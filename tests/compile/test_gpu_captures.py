@@ -313,6 +313,8 @@ READS_THROUGH_JAX = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("read", READS_THROUGH_JAX)
 def test_jax_reads_a_result_only_once_it_is_computed(read):
+    gtrees.config.kernels = "never"
+
     # The kernels must be tiny. Large ones fill the GPU, and a copy then waits for them by chance.
     @gtrees.jit
     def slow(x, k):

@@ -17,6 +17,7 @@ ACCEPTED = [
     "diagonal",
     "donated and returned twice",
     "donated update",
+    "generated kernel",
     "gradient of a diagonal",
     "nested scan",
     "product",

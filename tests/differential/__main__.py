@@ -16,7 +16,16 @@ import time
 from worker import Worker
 
 PROGRAMS_IN_A_TRIAL = 4
-TOTALS = ["programs", "calls", "replays", "fallbacks", "compared", "mismatches", "crashes"]
+TOTALS = [
+    "programs",
+    "kernels",
+    "calls",
+    "replays",
+    "fallbacks",
+    "compared",
+    "mismatches",
+    "crashes",
+]
 
 
 def parse_arguments():
@@ -33,6 +42,7 @@ def parse_arguments():
     add("--seed", type=int, default=0, help="the first trial's seed")
     add("--share-read", type=float, default=0.03, help="the share of results that is read back")
     add("--timeout", type=positive, default=600, help="the seconds after which a trial has hung")
+    add("--kernels", choices=("auto", "always", "never"), default="auto", help="for loops on a GPU")
     return parser.parse_args()
 
 
@@ -82,7 +92,7 @@ class Campaign:
     def run_until_failure(self, worker, seed):
         """Returns the last seed that the worker was given, and whether it answered."""
         while True:
-            trial = seed, self.programs, self.calls, self.options.share_read
+            trial = seed, self.programs, self.calls, self.options.share_read, self.options.kernels
             try:
                 totals, problem = worker.run(self.options.timeout, *trial)
             except (EOFError, OSError):
@@ -99,7 +109,7 @@ class Campaign:
                 print(
                     f"Seed {seed} FAILED. {problem}\nRepeat it with: python tests/differential "
                     f"--seed {seed} --programs {self.programs} --calls {self.calls} "
-                    f"--share-read {self.options.share_read}\n",
+                    f"--share-read {self.options.share_read} --kernels {self.options.kernels}\n",
                     flush=True,
                 )
 

@@ -40,13 +40,14 @@ class Settings(NamedTuple):
         )
 
 
-def run_trial(seed, programs, calls, share_read):
+def run_trial(seed, programs, calls, share_read, kernels="auto"):
     """Returns the totals of a trial that makes at least `calls` calls, or raises `Mismatch`.
 
     It changes `gtrees.config`. All choices follow from the seed, except how threads interleave.
     """
     rng, settings = random.Random(seed), Settings.of_seed(seed, share_read)
     gtrees.config.capture, gtrees.config.poison = settings.capture, settings.poison
+    gtrees.config.kernels = kernels
     types = random_types(rng, settings.with_large_arrays)
     subjects = [Subject(f"program {i}", random_program(rng, types)) for i in range(programs)]
     weights = {each: fresh_pair(rng, each) for each in types}
@@ -81,7 +82,10 @@ def _run_callers(callers, calls_in_each_half, resets):
 def _check_counters(subject, calls, settings):
     """Without this, calls that ran plain or compiled every time would pass for replays."""
     stats = subject.ours.stats()
-    report = f"{subject.name}, called {calls} times:\n{gtrees.explain(subject.ours)}"
+    explanation = gtrees.explain(subject.ours)
+    report = f"{subject.name}, called {calls} times:\n{explanation}"
+    require("generating it failed" not in report, f"The generator of kernels failed on {report}")
+    require("NVRTC failed" not in report, f"A kernel did not compile in {report}")
     launches = stats.recordings + stats.replays + stats.fallbacks
     require(stats.calls == launches == calls, f"The counters do not add up for {report}")
     require(stats.traces <= 1, f"There was a second trace of {report}")
@@ -93,5 +97,9 @@ def _check_counters(subject, calls, settings):
     if settings.capture == "always":
         require(stats.fallbacks == 0, f"A call ran plain in {report}")
     return collections.Counter(
-        programs=int(calls > 0), calls=calls, replays=stats.replays, fallbacks=stats.fallbacks
+        programs=int(calls > 0),
+        kernels=len(explanation.kernels),
+        calls=calls,
+        replays=stats.replays,
+        fallbacks=stats.fallbacks,
     )

@@ -26,6 +26,12 @@ def test_an_idle_branch_that_xla_puts_after_the_results_does_not_cut_the_program
     assert run_trial(50, programs=2, calls=40, share_read=1)["replays"] > 20
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_programs_agree_with_jax_with_every_loop_as_a_kernel(seed):
+    assert run_trial(seed, programs=4, calls=200, share_read=1, kernels="always")["kernels"] > 0
+
+
 def test_the_command_names_the_seed_of_a_process_that_dies():
     # The worker ends as it imports JAX, which refuses this value.
     result = subprocess.run(

@@ -36,7 +36,7 @@ def host_decides(monkeypatch):
         monkeypatch.setattr(back_end, "DOUBTFUL", cuda.DOUBTFUL)
     monkeypatch.setattr(partition, "_PLATFORMS_THAT_GAIN", ("gpu", "cpu"))
     # This pass would leave little to cut in programs so small. It has tests of its own.
-    monkeypatch.setattr(passes, "flatten", lambda subgraph: subgraph)
+    monkeypatch.setattr(passes, "FOR_GRAPHS", ())
 
 
 def pieces_of(fast):

@@ -40,6 +40,12 @@ def gradient(w, x):
 
 
 @jax.jit
+@pytest.fixture(autouse=True)
+def without_kernels():
+    """The loops here are meant to be slow."""
+    gtrees.config.kernels = "never"
+
+
 def slow(x):
     """Reads `x` only after many milliseconds."""
     trips = 20_000 if jax.default_backend() == "gpu" else 300_000

@@ -49,6 +49,7 @@ def _register_handlers() -> None:
     marker = {"initialize": _ops.cuda.begin_handler(), "execute": _ops.cuda.end_handler()}
     jax.ffi.register_ffi_target(hlo.MARKER, marker, platform="CUDA")
     jax.ffi.register_ffi_target(hlo.MARK, _ops.cuda.mark_handler(), platform="CUDA")
+    jax.ffi.register_ffi_target(equations.KERNEL_CALL, _ops.cuda.kernel_handler(), platform="CUDA")
     jax.ffi.register_ffi_target(
         "gtrees_reveal_stream", _ops.cuda.reveal_stream_handler(), platform="CUDA"
     )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..equations import KERNEL_CALL
 from ..subgraph import Uncapturable
 
 MARKER = "gtrees_marker"
@@ -54,6 +55,7 @@ _CAPTURABLE_CALLS = frozenset(
 # The same holds for these, but data that changes under them may lead them out of their arrays.
 _CALLS_THAT_TRUST_THEIR_DATA = frozenset(
     {
+        KERNEL_CALL,
         "__cub$DeviceRadixSort",
         "__gpu$TopK",
         "__gpu$xla.gpu.triton",

@@ -19,15 +19,17 @@ from .rebuild import Rebuilder, can_rebuild, zeros_for
 
 def without_rare_callbacks(subgraph: Subgraph) -> Subgraph | None:
     """Returns None unless all of its callbacks and effects are in such branches."""
-    if not equations.calls_back(subgraph) or _always_calls_back(subgraph.live.jaxpr):
-        return None
-    if not can_rebuild(subgraph):
+    if not has_rare_callbacks(subgraph) or not can_rebuild(subgraph):
         return None
     remover = _Remover(subgraph)
     jaxpr = remover.rebuilt()
     if not remover.is_complete:
         return None
-    return Subgraph(subgraph.target, jaxpr, notes=remover.notes)
+    return Subgraph(subgraph.target, jaxpr, notes=remover.notes, kernels=subgraph.kernels)
+
+
+def has_rare_callbacks(subgraph: Subgraph) -> bool:
+    return equations.calls_back(subgraph) and not _always_calls_back(subgraph.live.jaxpr)
 
 
 def _always_calls_back(jaxpr: Jaxpr) -> bool:

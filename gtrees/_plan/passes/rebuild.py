@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from ..._base import internals, owners
-from ..._base.types import Equation, Jaxpr, Leaf, Origin
+from ..._base.types import Aval, Equation, Jaxpr, Leaf, Origin
 from ..._compile import Subgraph, equations
 from ..._compile.subgraph import typed
 from ..operations import interpret, stage, with_weak_type
@@ -192,8 +192,12 @@ def select(index: Leaf, choices: Sequence[Leaf]) -> Leaf:
 
 def zeros_for(equation: Equation) -> list[Leaf]:
     """Returns stand-ins for the results of an equation that is not run."""
-    pairs = ((each.aval, internals.physical_aval(each.aval)) for each in equation.outvars)
-    return [typed(jnp.zeros(data.shape, data.dtype), aval) for aval, data in pairs]
+    return [zeros_like(each.aval) for each in equation.outvars]
+
+
+def zeros_like(aval: Aval) -> Leaf:
+    data = internals.physical_aval(aval)
+    return typed(jnp.zeros(data.shape, data.dtype), aval)
 
 
 def _rounded(value: Leaf) -> Leaf:

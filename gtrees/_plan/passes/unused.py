@@ -14,22 +14,20 @@ from ..._compile import Subgraph, equations
 from .harmless import has_only_arrays
 from .rebuild import Rebuilder, can_rebuild, zeros_for
 
-_LOOPS = frozenset({"random_gamma", "scan", "while"})
-
 
 def without_unused_loops(subgraph: Subgraph) -> Subgraph:
     """Returns a subgraph with the same results, or the same one if it needs all of its loops."""
     jaxpr = subgraph.live.jaxpr
-    loops = [visit for visit in equations.walk(jaxpr) if visit.name in _LOOPS]
+    loops = [visit for visit in equations.walk(jaxpr) if visit.name in equations.LOOPS]
     if len(loops) < 2 or all(visit.name != "while" for visit in loops):
         return subgraph
-    pruner = _Pruner(subgraph, _Liveness(jaxpr).needed)
+    pruner = _Pruner(subgraph, Liveness(jaxpr).needed)
     if not any(map(pruner.has_unused_loop, jaxpr.eqns)) or not can_rebuild(subgraph):
         return subgraph
     return subgraph.rewritten(pruner.rebuilt(), pruner.notes)
 
 
-class _Liveness:
+class Liveness:
     """Follows a jaxpr's results back to the equations that they depend on.
 
     An inner jaxpr may be called in several places. What one of them needs, all of them compute.
@@ -44,8 +42,11 @@ class _Liveness:
             count = len(self._live)
             self._inputs_read(jaxpr, [True] * len(jaxpr.outvars))
 
+    def is_live(self, variable: Any) -> bool:
+        return id(variable) in self._live
+
     def _are_live(self, variables: Iterable[Any]) -> list[bool]:
-        return [id(each) in self._live for each in variables]
+        return list(map(self.is_live, variables))
 
     def _inputs_read(self, jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
         """Takes a flag for each of the jaxpr's results, and returns one for each of its inputs."""
@@ -96,7 +97,7 @@ class _Pruner(Rebuilder):
     def has_unused_loop(self, equation: Equation) -> bool:
         if id(equation) not in self._needed:
             visits = equations.walk_from(equations.Visit(equation, 1))
-            return any(visit.name in _LOOPS for visit in visits)
+            return any(visit.name in equations.LOOPS for visit in visits)
         body = internals.body_of_call(equation)
         inner = internals.inner_jaxprs(equation) if body is None else [body]
         return any(self.has_unused_loop(each) for jaxpr in inner for each in jaxpr.eqns)

@@ -1,0 +1,11 @@
+"""Turns a loop into one GPU kernel, in four stages.
+
+region/ reads the loop and finds its batch axes, schedule/ divides it into stages with their storage
+and barriers, source/ renders those, and launch.py compiles the source and calls it.
+"""
+
+from .generator import Kernel as Kernel
+from .generator import kernel_for as kernel_for
+from .generator import start as start
+from .graph import Unsupported as Unsupported
+from .region.reading import MOST_OPERATIONS as MOST_OPERATIONS
