@@ -20,6 +20,12 @@ from gtrees._plan import partition, passes
 from gtrees._plan.passes.flatten import _unroll
 
 
+@pytest.fixture(autouse=True)
+def without_kernels():
+    """A CPU that stands in for a GPU here has none, and on a GPU they would take these loops."""
+    gtrees.config.kernels = "never"
+
+
 @pytest.fixture
 def host_decides(monkeypatch):
     """Control flow and solvers are cut around, as on a GPU that has failed to capture them."""
@@ -114,8 +120,17 @@ def costly(x):
     return jnp.tanh(jnp.outer(jnp.tile(x, 1024), jnp.tile(x, 1024))).sum(0)[:4]
 
 
+def colliding(x):
+    """A GPU retries each update of 16 bits until no other thread gets in between."""
+    return x + jnp.zeros(2, "float16").at[jnp.tile(x, 999).astype(int)].add(1)[0]
+
+
+def sorting(x):
+    return jnp.sort(jnp.tile(x, 1 << 17))[:4]
+
+
 @pytest.mark.usefixtures("host_decides")
-@pytest.mark.parametrize("branch", [forever, hiding(forever), costly])
+@pytest.mark.parametrize("branch", [forever, hiding(forever), costly, colliding, sorting])
 @pytest.mark.always_captures
 def test_a_branch_that_may_not_end_or_costs_much_is_not_computed(branch):
     fast = gtrees.jit(lambda n, x: lax.cond(n > 0, branch, jnp.negative, x))

@@ -4,6 +4,7 @@ A cheap `cond` computes all of its branches and selects one. A short `while` mak
 at once, of which those after its last change nothing. So does a long `scan` with a short body.
 """
 
+import math
 from collections.abc import Sequence
 
 from jax import lax
@@ -117,7 +118,20 @@ def _seconds(jaxpr: Jaxpr) -> float:
         sum(visit.repeats for visit in visits) * costs.GPU.plain_equation
         + equations.operations_in(visits) * costs.GPU.operation
         + moved * costs.KERNEL_BYTE
+        + sum(visit.repeats * _seconds_beyond_a_copy(visit) for visit in visits)
     )
+
+
+def _seconds_beyond_a_copy(visit: equations.Visit) -> float:
+    equation, params = visit.equation, visit.equation.params
+    if visit.name in ("sort", "top_k"):
+        length = equation.invars[0].aval.shape[params.get("dimension", params.get("axis", -1))]
+        return costs.sorting(length, sum(_size(each.aval) for each in equation.invars))
+    if visit.name.startswith("scatter") and not params["unique_indices"]:
+        _, indices, updates = (internals.physical_aval(each.aval) for each in equation.invars)
+        is_native = visit.name in ("scatter", "scatter-add") and updates.dtype.itemsize in (4, 8)
+        return costs.scattering(math.prod(indices.shape[:-1]), updates.size, is_native)
+    return 0
 
 
 def _bytes_moved(equation: Equation) -> int:
