@@ -18,6 +18,7 @@ nav:
       - modules.md
       - branches.md
       - control-flow.md
+      - kernels.md
       - gradients.md
       - random.md
       - shapes.md

@@ -3,6 +3,7 @@
 Most are the difference between two loops that differ in one respect.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 import gtrees
 from gtrees._compile import costs
 
-COUNT = 40
+COUNT, TRIPS = 40, 5000
 Measured = Iterator[tuple[str, float]]
 
 
@@ -113,6 +114,26 @@ def kernels() -> Measured:
         # The length is traced, so that the loop stays one.
         return lambda pair: jax.lax.fori_loop(0, pair[0], lambda _, x: body(x), pair[1])
 
+    def scanned(body: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: jax.lax.fori_loop(0, TRIPS, lambda _, x: body(x), x)
+
+    gtrees.config.kernels = "always"
+    # Each trip is a chain of 20 sums and 20 products, which the GPU computes as 20 instructions.
+    polynomial = scanned(lambda x: functools.reduce(lambda y, _: y * x + 0.1, range(20), x))
+    yield "INSTRUCTION", of_one(polynomial, jnp.float32(0.1), 40 * TRIPS, False)
+    gtrees.config.kernels = "never"
+    yield "KERNEL_IN_TRIP", of_one(scanned(jnp.sin), xs[0], TRIPS, in_lanes=False)
+
+    def per_collision(dtype: Any) -> float:
+        add = functools.partial(jax.ops.segment_sum, num_segments=2)
+        return seconds(jax.jit(add), jnp.ones(len(ids), dtype), ids) / len(ids)
+
+    ids = jnp.zeros(1 << 15, int)
+    yield "ATOMIC", per_collision(np.float32)
+    yield "RETRIED_ATOMIC", per_collision(np.float16)
+    # Sorting 1,024 numbers takes 55 rounds.
+    yield "SORTING_ROUND", of_one(jnp.sort, jnp.ones(1024), 55, in_lanes=False)
+
     costs.trips_at_once = lambda trip: 1
     yield "TRIP", (trip := of_one(looped(jnp.sin), (COUNT, xs[0]), COUNT, in_lanes=False))
     in_body = of_one(looped(apart), (COUNT, xs), COUNT, in_lanes=True)
@@ -123,6 +144,7 @@ def main() -> None:
     gtrees.config.capture = "always"
     device = jax.devices()[0]
     model = {**vars(costs), **costs.on(device)._asdict()}
+    model["INSTRUCTION"] = costs.INSTRUCTION_CYCLES * costs.CYCLE
     harness.print_header(["Constant", "In the model", "Measured"])
     for part in (calls, conversions, threads if device.platform == "cpu" else kernels):
         for name, measured in part():

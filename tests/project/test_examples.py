@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 from checks import run_command, run_python
 
@@ -45,6 +46,19 @@ def test_fit_predators(run_example, tmp_path):
     first, *_, last = map(float, re.findall(r"logarithms ([\d.]+)", output))
     assert last < 0.06 < first and (tmp_path / "fit.png").stat().st_size > 10_000
     assert re.search(r"\b[1-9]\d\d+ replays, 0 plain calls", output)
+
+
+def test_sweep_predators(run_example, tmp_path):
+    pytest.importorskip("diffrax")
+    output = run_example(
+        "sweep_predators.py", "--grid", "9", "7", "--plot", str(tmp_path / "a.png")
+    )
+    least, most = map(
+        int, re.search(r"Solved 63 ODEs .* with (\d+) to (\d+) steps", output).groups()
+    )
+    assert 10 < least < most / 2 and (tmp_path / "a.png").stat().st_size > 10_000
+    assert "fallbacks 0" in output
+    assert (": 63 members of" in output) == (jax.default_backend() == "gpu")
 
 
 def test_loss_scaling(run_example):
