@@ -59,7 +59,6 @@ def main() -> None:
     )
     parser.add_argument("--plot", default="sweep.png", help="where to save the picture")
     options = parser.parse_args()
-    gtrees.config.kernels = "auto"
     births, deaths = (np.linspace(0.5, 3, count, dtype=np.float32) for count in options.grid)
     jax.block_until_ready(sweep(births, deaths))
     began = time.perf_counter()

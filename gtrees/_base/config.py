@@ -43,9 +43,9 @@ class Config:
     capture: Literal["auto", "always", "never"] = _setting("auto", _MODE)
     """By default `"auto"`, which runs plain what would gain nothing. `"always"` captures all it
     can, and `"never"` makes `gtrees.jit` a `jax.jit` with counters."""
-    kernels: Literal["auto", "always", "never"] = _setting("never", _MODE)
-    """Whether a loop on a GPU becomes one generated kernel. By default `"never"`. `"auto"` makes
-    one where the cost model expects a gain, and `"always"` wherever it can, however slow."""
+    kernels: Literal["auto", "always", "never"] = _setting("auto", _MODE)
+    """Whether a loop on a GPU becomes one generated kernel. By default `"auto"`, which makes one
+    where the cost model expects a gain. `"always"` makes one wherever it can, however slow."""
     strict: bool = _setting(False, _FLAG)
     """Capture all that can be, and raise where a call would run plain."""
     check: bool = _setting(False, _FLAG)

@@ -100,7 +100,7 @@ def test_the_figures_in_the_readme_are_those_of_the_benchmarks():
         if len(found) == 1:
             columns = [(1, 2, 4, 5)]
         else:
-            columns = [(3, 4), (3, 4)] if found[0][1] == "GPU" else [(2, 4), (1, 2)]
+            columns = [(3, 4), (3, 4)] if found[0][1] == "GPU" else [(2, 5), (1, 2)]
         pairs = zip(found, columns, strict=True)
         assert figures == [row[column] for row, wanted in pairs for column in wanted]
 
