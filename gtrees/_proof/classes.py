@@ -3,14 +3,14 @@
 import abc
 import dataclasses
 import functools
-import gc
 import inspect
 import operator
+import pathlib
 import sys
 import types
 from typing import Any
 
-import numpy as np
+import jax
 
 from .._base import internals, libraries
 from .._base.libraries import equinox, flax
@@ -47,6 +47,7 @@ class WithClasses(Walk):
     def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
         super().__init__(roots, facts, host)
         self.is_constructing = False
+        self._bases: set[type] = set()
 
     def follow(self, function: Any, spot: Spot) -> None:
         raise NotImplementedError
@@ -113,7 +114,11 @@ class WithClasses(Walk):
             is_named |= spot.is_shared and name in self.facts.of_libraries
             if name in bookkeeping:
                 nodes[name] = Node(bookkeeping[name], is_new=False)
-            elif is_named or attribute is MISSING or (is_compared and _is_container(attribute)):
+            elif (
+                is_named
+                or attribute is MISSING
+                or (is_compared and _may_compare_otherwise(attribute))
+            ):
                 nodes[name] = self.visit(attribute, at)
             elif is_compared:
                 self.check(Step.SAME, place, attribute)
@@ -138,13 +143,10 @@ class WithClasses(Walk):
             self.watch_attribute(cls, "__mro__", cls.__mro__)
         hooks = {name for each in bases if _is_listed(each) for name in vars(each)}
         for base in bases:
-            (namespace,) = gc.get_referents(vars(base))
-            members = list(namespace.items())
-            if self.is_first(namespace):
-                contents = tuple(x for member in members for x in member)
-                self.check(Step.CONTENTS, self.read(Step.CONSTANT, 0, namespace), contents)
-                for surrounding in flax.surroundings(base):
-                    self.watch_attribute(*surrounding)
+            members = self.watch_class(base)
+            for surrounding in flax.surroundings(base) if base not in self._bases else ():
+                self.watch_attribute(*surrounding)
+            self._bases.add(base)
             visit = self._listed_member if _is_listed(base) else self._member
             for name, member in members:
                 if self._may_use(cls, base, name, member, hooks):
@@ -176,7 +178,9 @@ class WithClasses(Walk):
             return name not in _UNUSED and is_needed and _is_code(member)
         self.own_names |= set() if _is_listed(base) else {name}
         is_by_name = bool(hooks) and flax.METHOD_KEYWORD in self.facts.names and _is_code(member)
-        if is_used := name in self.facts.names or name in hooks or is_by_name:
+        is_data = name in self.facts.of_libraries and not _is_listed(base)
+        is_data &= not hasattr(type(member), "__get__")
+        if is_used := name in self.facts.names or name in hooks or is_by_name or is_data:
             self.facts.called |= (
                 {cls} if type(member) is classmethod and not _is_listed(base) else set()
             )
@@ -257,15 +261,10 @@ def _is_inert(cls: type) -> bool:
     return cls in (object, tuple, type) or getattr(home, cls.__name__, None) is cls
 
 
-def _is_container(value: Any) -> bool:
-    return type(value) in (
-        dict,
-        list,
-        set,
-        tuple,
-        np.ndarray,
-        *lists.NAMESPACES,
-    ) or dataclasses.is_dataclass(value)
+def _may_compare_otherwise(value: Any) -> bool:
+    """Returns whether what the object equals may change, although it stays the same object."""
+    is_fixed = isinstance(value, (pathlib.PurePath, jax.Array)) or lists.is_constant(value)
+    return type(value).__eq__ is not object.__eq__ and not is_fixed
 
 
 def _is_library_code(member: Any) -> bool:

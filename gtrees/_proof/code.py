@@ -79,7 +79,7 @@ class Code:
                 if instructions[index + in_chain + 1].opname == "IS_OP":
                     variable.compared_at = where
             elif self._is_safe(code, instructions, index, outer):
-                self._note(each, code, where)
+                self._note(each, code, where, _follows_super(instructions, index))
             else:
                 what = _DESCRIPTIONS.get(each.opname, f"uses the opcode {each.opname}")
                 self.refusal = self.refusal or (what, where)
@@ -124,11 +124,14 @@ class Code:
                 return code is self._outermost and code.co_name in _CONSTRUCTORS and is_own
         return this.opname in lists.OPCODES
 
-    def _note(self, instruction: dis.Instruction, code: types.CodeType, where: str) -> None:
+    def _note(
+        self, instruction: dis.Instruction, code: types.CodeType, where: str, is_super: bool
+    ) -> None:
         name = instruction.opname
         if name in (*_LOADS_ATTRIBUTE, "LOAD_SUPER_ATTR"):
             # A special method may call its namesake in a base class, which is proved with it.
-            if not (instruction.argval == code.co_name and code.co_name.startswith("__")):
+            is_namesake = instruction.argval == code.co_name and code.co_name.startswith("__")
+            if not (is_namesake and is_super):
                 self.attributes.setdefault(instruction.argval, where)
         elif name == "STORE_ATTR":
             self.assigned.add(instruction.argval)
@@ -161,6 +164,14 @@ def _chain_after(instructions: Sequence[dis.Instruction], index: int) -> Chain:
             break
         chain.append(each.argval)
     return tuple(chain)
+
+
+def _follows_super(instructions: Sequence[dis.Instruction], index: int) -> bool:
+    """Before Python 3.12, `super()` is an ordinary call."""
+    if instructions[index].opname == "LOAD_SUPER_ATTR":
+        return True
+    before = instructions[max(index - 3, 0) : index]
+    return [each.argval for each in before] == ["super", 0, 0]
 
 
 def _constants(values: Any) -> Iterator[Any]:

@@ -191,7 +191,8 @@ def _is_bare_enum(cls: Any) -> bool:
         is_users = is_code and function.__globals__.get("__name__") != "enum"
         if is_users or not name.startswith("_"):
             return False
-    return all(name.startswith("_") for each in cls for name in vars(each))
+    # The names that `enum` itself gives to a member also end in an underscore.
+    return all(name[0] == name[-1] == "_" for each in cls for name in vars(each))
 
 
 def full_name(function: types.FunctionType) -> str:

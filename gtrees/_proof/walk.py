@@ -6,7 +6,9 @@ all. That holds for what a class can reach, and for whatever JAX knows by its id
 """
 
 import dataclasses
+import enum
 import functools
+import gc
 import operator
 import types
 import weakref
@@ -132,6 +134,15 @@ class Walk:
         place = self.read(Step.CALL, self.read(Step.CONSTANT, 0, owner), _getter(name))
         self.check(Step.EQUAL, place, value)
 
+    def watch_class(self, cls: type) -> list[tuple[str, Any]]:
+        """Watches which members a class has itself, and returns them."""
+        (namespace,) = gc.get_referents(vars(cls))
+        members = list(namespace.items())
+        if self.is_first(namespace):
+            contents = tuple(x for member in members for x in member)
+            self.check(Step.CONTENTS, self.read(Step.CONSTANT, 0, namespace), contents)
+        return members
+
     # ---- Values
 
     def visit(self, value: Any, spot: Spot) -> Node:
@@ -193,6 +204,8 @@ class Walk:
                 self.facts.names.add("replace")
             elif kind is np.ufunc:
                 self.facts.names.add("out")
+            elif isinstance(part, (enum.Enum, enum.EnumMeta)):
+                self.watch_class(part if isinstance(part, type) else kind)
             elif kind in internals.RULE_ATTRIBUTES:
                 for name in lists.RECORDS[kind].names:
                     self.watch_attribute(part, name, getattr(part, name))
@@ -224,8 +237,8 @@ class Walk:
 
     def _host_value(self, value: Any, spot: Spot) -> Node:
         kind, data = type(value), np.asarray(value)
-        if data.dtype.hasobject:
-            raise spot.refuse("a NumPy array of objects")
+        if data.dtype.hasobject or kind is np.void:
+            raise spot.refuse("a NumPy array of objects, or a row of records")
         may_pass = data.dtype.kind in ("biufc" if kind is np.ndarray else "f")
         if may_pass and not spot.is_shared and self._host.passes(spot.label, value, spot.is_given):
             self.on_host[len(self.labels)] = None if kind is float else data.dtype
@@ -248,6 +261,7 @@ class Walk:
         if spot.is_shared:
             self.exposed.setdefault(kind, spot)
             self.buffers.append((value, value.copy()))
+        self.unwatched_names |= {"base", "resize", "strides"}
         # A write to a copy would not reach the views of the original, so it must fail.
         (copy := np.array(value)).flags.writeable = False
         return kept(copy)

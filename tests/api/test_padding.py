@@ -118,6 +118,7 @@ def test_what_the_pool_cannot_copy_goes_through_the_host():
         jax.experimental.layout.Layout((1, 0)), jnp.zeros(1).sharding
     )
     arrays = [jax.device_put(x.astype(jnp.int4)), jax.device_put(jnp.array(x), column_major)]
+    pad_to_bucket(jnp.ones(3))  # Starting a GPU takes a compile.
     with count_compiles() as compiles:
         for array in arrays:
             got, length = pad_to_bucket(array, 1, fill=7)

@@ -177,7 +177,8 @@ def test_a_large_donated_carry_is_updated_in_place():
     assert buffer.unsafe_buffer_pointer() == address
     assert_one_launch_a_call(fast)
     scratch = re.search(r"(\d+) bytes of scratch", str(gtrees.explain(fast)))
-    assert not ON_GPU or int(scratch[1]) < buffer.nbytes
+    # A kernel has its own copy of a carry, and is chosen for a large one only if it is forced.
+    assert not ON_GPU or gtrees.config.kernels == "always" or int(scratch[1]) < buffer.nbytes
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ Each case takes `jax` or `gtrees`, and returns the outcomes of some calls.
 """
 
 import abc
+import collections
 import dataclasses
 import enum
 import functools
@@ -22,7 +23,7 @@ from transforming import taken_over_at
 
 import gtrees
 
-eqx, flax, nn = map(pytest.importorskip, ["equinox", "flax", "flax.linen"])
+eqx, flax, nn, nnx = map(pytest.importorskip, ["equinox", "flax", "flax.linen", "flax.nnx"])
 CASES = []
 W = jnp.array([1.0, 2.0])
 
@@ -1157,6 +1158,162 @@ def taped_equal_key(api):
         s[0] = False
 
     return repeat(lambda: list(api.grad(f, has_aux=True)(W)[1]), change)
+
+
+@case
+def class_level_layers(api):
+    class Net(nnx.Sequential):
+        layers = [jnp.tanh]  # noqa: RUF012
+
+        def __init__(self):
+            pass
+
+    net = Net()
+    return repeat(lambda: api.grad(lambda w: net(w).sum())(W), lambda: Net.layers.append(jnp.exp))
+
+
+@case
+def class_level_layer(api):
+    class Tied(nnx.Linear):
+        kernel = nnx.Param(jnp.ones((2, 1)))
+
+    net = Tied(2, 1, rngs=nnx.Rngs(0))
+    del net.kernel
+    return repeat(
+        lambda: api.grad(lambda w: net(w).sum())(W),
+        lambda: Tied.kernel.set_value(jnp.zeros((2, 1))),
+    )
+
+
+@case
+def record_row_flag(api):
+    table = np.zeros(8, [("seen", "?"), ("scale", "f4")])
+    table["scale"] = 2
+    rows = iter(table)
+
+    def f(w, row):
+        row["seen"] = True
+        return (w * row["scale"]).sum()
+
+    return repeat(lambda: (api.grad(f)(W, next(rows)), table["seen"].copy()), n=6)
+
+
+@case
+def frozen_with_counter(api):
+    @dataclasses.dataclass(frozen=True)
+    class Stage:
+        tasks: object
+
+    now, first = Stage(collections.defaultdict(int)), Stage(collections.defaultdict(int))
+    return repeat(
+        lambda: api.grad(lambda w: w.sum() * (2 if now == first else 5))(W),
+        lambda: now.tasks.update(x=2),
+    )
+
+
+@case
+def frozen_with_namedtuple(api):
+    T = collections.namedtuple("T", "sizes")
+
+    @dataclasses.dataclass(frozen=True)
+    class Stage:
+        opts: object
+
+    now, first = Stage(T([1])), Stage(T([1]))
+    return repeat(
+        lambda: api.grad(lambda w: w.sum() * (2 if now == first else 5))(W),
+        lambda: now.opts.sizes.append(2),
+    )
+
+
+@case
+def enum_private_attr(api):
+    class E(enum.Enum):
+        A = 1
+
+    E.A._weight = 1.0
+
+    class Loss:
+        def __init__(self):
+            self._weight = 2.0
+
+        def __call__(self, w, task):
+            return w.sum() * self._weight * task._weight
+
+    return repeat(lambda: api.grad(Loss())(W, E.A), lambda: setattr(E.A, "_weight", 4.0))
+
+
+@case
+def patch_enum(api):
+    class E(enum.Enum):
+        A = 1
+
+    def ch():
+        E.__bool__ = lambda self: False
+
+    return repeat(lambda: api.grad(lambda w: w.sum() * (2 if E.A else 5))(W), ch)
+
+
+@case
+def view_base(api):
+    data = np.arange(4.0)
+    view = data[:2]
+    cfg = types.SimpleNamespace(base=2)
+    return repeat(
+        lambda: api.grad(
+            lambda w: w.sum() * cfg.base * (1 if view.base is None else view.base.sum())
+        )(W),
+        lambda: data.put(3, 9.0),
+    )
+
+
+@case
+def reinit_in_ctor(api):
+    class Meter:
+        def __init__(self):
+            self.n = 0
+
+    class Run:
+        total = Meter()
+
+        def __init__(self):
+            self.own = Meter()
+            self.total.__init__()
+
+    def f(w):
+        Run()
+        return w.sum()
+
+    def call():
+        Run.total.n = 7
+        return api.grad(f)(W), Run.total.n
+
+    return repeat(call, n=6)
+
+
+@case
+def rule_positional_out(api):
+    seen = np.zeros(2)
+
+    @jax.custom_vjp
+    def g(x):
+        return x
+
+    def bwd(_, c):
+        np.clip(np.ones(2), 0, 1, seen)
+        return (c,)
+
+    g.defvjp(lambda x: (x, None), bwd)
+
+    def f(w):
+        time.time()
+        return g(w).sum()
+
+    def call():
+        seen.fill(0)
+        return api.grad(f)(W), seen.copy()
+
+    return repeat(call, n=6)
 
 
 def assert_alike(got, wanted):

@@ -78,8 +78,8 @@ def action_of_call(
         proved = _proofs_of(codes).find(rule.parts)
         if proved.form.codes.skipped.keys() - proved.form.codes.read.keys():
             raise Unsupported("a derivative rule can reach a method that the proof has not read")
-        if proved.form.draws:
-            raise Unsupported("a derivative rule draws random numbers")
+        if proved.form.draws or proved.form.buffers:
+            raise Unsupported("a derivative rule can reach a generator or a NumPy array")
         identity = proved.form
 
     def stage() -> _Staged:

@@ -1,7 +1,7 @@
 """The third stage: from XLA's executable to a launcher. ops/cuda/capture.h has the other half."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -18,19 +18,17 @@ _MAX_ATTEMPTS = 3
 
 
 class _Caught(NamedTuple):
-    """Two captures of an executable, whose kernels last as long as it does."""
+    """The graph of an executable, whose kernels last as long as that does."""
 
     executable: internals.BareExecutable
-    captures: list[Any]
+    graph: _ops.cuda.CapturedGraph
     outputs: list[Output]
 
 
 def capture(compiled: Compiled, device: _ops.Device) -> Capture:
     """Raises `Uncapturable`, or the error of XLA or of the extension."""
     subgraph, needs = compiled.subgraph, hlo.check(compiled.text)
-    executable, (first, second), outputs = _catch(compiled, needs, device)
-    scratch_size = compiled.program.memory_analysis().temp_size_in_bytes
-    graph = _ops.cuda.CapturedGraph(device, first, second, scratch_size, needs.workspaces)
+    executable, graph, outputs = _catch(compiled, needs, device)
     sizes = [*(nbytes(each.aval) for each in (*subgraph.inputs, *outputs)), graph.scratch_size]
     footprints = graph.footprints()
     lanes = overlap.rearrange(footprints, hlo.kernels(compiled.text), sizes, len(subgraph.inputs))
@@ -54,10 +52,11 @@ def _catch(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _Caught
     """Repeats a capture that fails, with the same executable.
 
     Another thread may have spoilt it by synchronizing the GPU, or held it up until it was
-    cancelled. XLA reports that like any other failure.
+    cancelled. XLA reports that like any other failure. A library may also have left an old address
+    in the padding of a kernel's arguments, which is then refused as a stray pointer.
     """
     for _ in range(_MAX_ATTEMPTS - 1):
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError, _ops.cuda.Refused):
             return _catch_once(compiled, needs, device)
     return _catch_once(compiled, needs, device)
 
@@ -68,11 +67,14 @@ def _catch_once(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _C
         executable = internals.BareExecutable(compiled.program, own)
         runs = Runs(compiled.subgraph, executable, needs, device, own)
         try:
-            return _Caught(executable, *runs.capture_twice(compiled.parameters))
+            (first, second), outputs = runs.capture_twice(compiled.parameters)
         except jax.errors.JaxRuntimeError as error:
             if not internals.Complaint.OUT_OF_MEMORY.is_in(error):
                 private.retire(device.jax_device)
             raise
+    scratch_size = compiled.program.memory_analysis().temp_size_in_bytes
+    graph = _ops.cuda.CapturedGraph(device, first, second, scratch_size, needs.workspaces)
+    return _Caught(executable, graph, outputs)
 
 
 def _summary(names: list[str], has_lanes: bool, scratch_size: int) -> str:
