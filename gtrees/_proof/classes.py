@@ -47,7 +47,7 @@ class WithClasses(Walk):
     def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
         super().__init__(roots, facts, host)
         self.is_constructing = False
-        self._bases: set[type] = set()
+        self.bases: set[type] = set()
 
     def follow(self, function: Any, spot: Spot) -> None:
         raise NotImplementedError
@@ -127,6 +127,19 @@ class WithClasses(Walk):
                 nodes[name] = unread()
         return nodes
 
+    def fields(self, value: Any, names: list[str], spot: Spot) -> Node:
+        """Gives a namespace with only these attributes in place of the object."""
+        self.own_names |= set(names)
+        self.check(Step.TYPE, spot.place, type(value))
+        places = [self.read(Step.ATTRIBUTE, spot.place, name) for name in names]
+        parts = [
+            self.visit(
+                vars(value)[name], spot.to(place, f".{name}", is_given=False, is_unseen=False)
+            )
+            for name, place in zip(names, places, strict=True)
+        ]
+        return Node(lambda *x: types.SimpleNamespace(**dict(zip(names, x, strict=True))), parts)
+
     # ---- Classes
 
     def _class(self, cls: Any, spot: Spot, is_called: bool) -> None:
@@ -144,9 +157,9 @@ class WithClasses(Walk):
         hooks = {name for each in bases if _is_listed(each) for name in vars(each)}
         for base in bases:
             members = self.watch_class(base)
-            for surrounding in flax.surroundings(base) if base not in self._bases else ():
+            for surrounding in flax.surroundings(base) if base not in self.bases else ():
                 self.watch_attribute(*surrounding)
-            self._bases.add(base)
+            self.bases.add(base)
             visit = self._listed_member if _is_listed(base) else self._member
             for name, member in members:
                 if self._may_use(cls, base, name, member, hooks):

@@ -1,5 +1,6 @@
 """What a proof gives: a watch, and a way to run copies of the objects that it accepts."""
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
@@ -40,7 +41,8 @@ class Form:
     """The addresses of the shared arrays, which a trace keeps alive, by their labels."""
     subjects: Sequence[str]
     """The label of what each of the watch's steps is about."""
-    codes: Codes
+    codes: Codes | None
+    """None if it can reach no class, and so no method that the proof has not read."""
     buffers: Sequence[tuple[np.ndarray, np.ndarray]]
     """The shared NumPy arrays, each with a copy. A run can write to one that it passes as `out`."""
     cause: str | None = None
@@ -75,7 +77,7 @@ class Form:
             with (
                 hearing.until_warning() as heard,
                 np.errstate(all="warn"),
-                self.codes.only_those_read(),
+                self.codes.only_those_read() if self.codes else contextlib.nullcontext(),
             ):
                 result = use(*copy.roots)
         except Unproved:

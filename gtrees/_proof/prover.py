@@ -1,5 +1,6 @@
 """Follows functions to all that their code names, and draws the conclusion."""
 
+import dataclasses
 import enum
 import functools
 import types
@@ -14,7 +15,7 @@ from .._base.stand_ins import original_of
 from .._ops import WatchStep as Step
 from . import classes, code, lists
 from .code import Chain, Unproved, Variable
-from .copies import MISSING, Node, kept
+from .copies import MISSING, Node, attributes_of, kept
 from .form import Form
 from .host import HostValues
 from .walk import Facts, Spot
@@ -53,7 +54,7 @@ def prove(
     walk.check_code()
     form = Form(
         *(walk.watch, nodes, walk.labels, walk.on_host, walk.has_rules, walk.needs, walk.draws),
-        *(walk.held, walk.subjects, walk.codes, walk.buffers),
+        *(walk.held, walk.subjects, walk.codes if walk.bases else None, walk.buffers),
     )
     if form.read(roots) is None:
         raise Unproved("runs inside another of a library's calls, or its variables are changing")
@@ -109,13 +110,15 @@ class _Prover(classes.WithClasses):
             spot = spot._replace(where=f"{own_code.co_filename}:{own_code.co_firstlineno}")
             uses = self._code(function, spot, variables)
         cells = self._cells(function, uses, spot)
+        # A run that needs a default or an attribute which the function lacks gives no proof.
         others = [
             self.visit(getattr(function, name), spot.to(self.read(Step.ATTRIBUTE, place, name), ""))
-            if not is_listed or not spot.is_shared
+            if getattr(function, name) is not None and not (is_listed and spot.is_shared)
             else kept(None)
             for name in ("__defaults__", "__kwdefaults__")
         ]
-        attributes = {} if is_listed else self.attributes(function, spot, is_whole=False)
+        has_own = vars(function) and not is_listed
+        attributes = self.attributes(function, spot, is_whole=False) if has_own else {}
         namespace = function.__globals__ if is_listed else None
         node.make = functools.partial(_new_function, own_code, function.__name__, namespace)
         node.fill = functools.partial(_fill_function, list(variables), list(attributes))
@@ -177,7 +180,10 @@ class _Prover(classes.WithClasses):
         if type(value) is not types.ModuleType:
             for chain, where in use.chains.items():
                 self._note_attributes(dict.fromkeys(_after_member(value, chain), where))
-            return self.visit(value, spot._replace(where=next(iter(use.chains.values()), None)))
+            spot = spot._replace(where=next(iter(use.chains.values()), None))
+            if names := _only_fields(value, use, spot):
+                return self.fields(value, names, spot)
+            return self.visit(value, spot)
         self.check(Step.SAME, spot.place, value)
         for chain, where in use.chains.items():
             found, rest, at = self._resolve(value, chain, spot._replace(where=where))
@@ -227,6 +233,19 @@ class _Prover(classes.WithClasses):
         elif lists.is_listed(value):
             self.note_listed(value)
             self.follow(value, spot)
+
+
+def _only_fields(value: Any, use: Variable, spot: Spot) -> list[str]:
+    """Returns the attributes, if the code takes only some that are plain data of a dataclass.
+
+    Then it never has the object itself, as with `state.apply_fn` of a whole training state.
+    """
+    cls, names = type(value), sorted({chain[0] if chain else "" for chain in use.chains})
+    is_plain = dataclasses.is_dataclass(cls) and cls.__getattribute__ is object.__getattribute__
+    if spot.is_shared or not is_plain or use.compared_at:
+        return []
+    own, members = attributes_of(value) or {}, [x for base in cls.__mro__ for x in vars(base)]
+    return names if all(name in own and name not in members for name in names) else []
 
 
 def _has_layers(module: str) -> bool:
