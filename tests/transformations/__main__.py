@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import concurrent.futures
 import multiprocessing
 import os
 import sys
@@ -12,7 +11,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-_SEEDS_AT_ONCE = 100
+_SEEDS_AT_ONCE = 40
 
 
 def main():
@@ -27,12 +26,10 @@ def main():
     size = min(_SEEDS_AT_ONCE, -(-len(seeds) // options.processes))
     shares = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     # Each process ends after a few shares, as JAX keeps all that it has compiled.
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(
-        options.processes, context, max_tasks_per_child=5
-    ) as pool:
-        for counts in pool.map(trials.count, shares):
+    with multiprocessing.get_context("spawn").Pool(options.processes, maxtasksperchild=5) as pool:
+        for counts in pool.imap_unordered(trials.count, shares):
             totals += counts
+            print(*(f"{name}: {count:,}" for name, count in totals.items()), file=sys.stderr)
     print(*(f"{name}: {count:,}" for name, count in sorted(totals.items())), sep="\n")
     sys.exit(bool(totals["mismatches"]))
 

@@ -3,7 +3,7 @@
 # pyright: reportPrivateImportUsage=false
 
 import functools
-import importlib
+import importlib.metadata
 import os
 import re
 import sys
@@ -57,11 +57,12 @@ def cuda_ordinal(device: Device) -> int | None:
 
 def cuda_plugin_version() -> tuple[int, ...]:
     """Returns the release of the CUDA plugin that JAX has loaded, or () if that is not known."""
-    names = [name for name in list(sys.modules) if re.fullmatch(r"jax_plugins\.xla_cuda\d+", name)]
+    found = (re.fullmatch(r"jax_plugins\.xla_(cuda\d+)", name) for name in list(sys.modules))
     try:
-        versions = [importlib.import_module(f"{name}.version")._version for name in names]
+        # Importing the plugin's own module `version` would run git.
+        versions = [importlib.metadata.version(f"jax-{each[1]}-pjrt") for each in found if each]
         return min(tuple(map(int, each.split(".")[:3])) for each in versions)
-    except (ImportError, AttributeError, ValueError):
+    except (ImportError, ValueError):
         return ()
 
 
