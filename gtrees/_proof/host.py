@@ -105,7 +105,8 @@ class HostTracer(BranchTracer):
         caller = _caller(frame := sys._getframe(1))
         if caller is Owner.JAX and _is_used_as_it_is(self, frame):
             self.refuse()
-        if caller in (Owner.JAX, Owner.GTREES):
+        # Once the run is over, only a tool that goes through all objects can come across it.
+        if caller in (Owner.JAX, Owner.GTREES) or not self._trace.is_valid():
             return object.__getattribute__(self, name)
         if self._dtype is not None:
             # A listed library only checks a dtype, or hands it to JAX.

@@ -187,3 +187,56 @@ def test_a_fresh_closure_that_is_proved_is_not_traced_and_keeps_no_batch():
     del batch
     gc.collect()
     assert way == "proved" and not any(each() is not None for each in batches[3:])
+
+
+def _branches(x, rate):
+    return x * x if x.sum() > 0 else x
+
+
+def _writes(x, rate, log=[]):  # noqa: B006
+    log.append(1)
+    return x * x
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda x, rate: x * rate,
+        lambda x, rate: x * (1 - rate),
+        lambda x, rate: x * time.time() * 0,
+        _writes,
+        _branches,
+    ],
+    ids=["proved", "needs a value", "clock", "writes", "branches"],
+)
+@pytest.mark.parametrize("transformation", ["scan", "grad", "grad of scan"])
+def test_no_cycle_keeps_a_fresh_body_alive(inner, transformation):
+    """While its trace lives, JAX goes on using its float32 copy of a NumPy array in the closure."""
+    if inner is _branches and transformation != "grad":
+        inner = lambda x, rate: x * int(rate)  # noqa: E731
+    buffer, x = np.ones(3), jnp.ones(3)
+
+    def call(rate):
+        def body(carry, _=None):
+            return carry + (inner(x * carry, rate) + x * buffer * carry).sum(), None
+
+        def scanned(carry):
+            return jax.lax.scan(body, carry, length=1)[0]
+
+        loss = scanned if transformation == "grad of scan" else lambda carry: body(carry)[0]
+        run = scanned if transformation == "scan" else jax.grad(loss)
+        return float(run(jnp.float32(1))), weakref.ref(body)
+
+    def results():
+        for step in range(6):
+            buffer[0] = step
+            value, body = call(0.5 + step % 2)
+            yield value, body() is None
+
+    wanted = [value for value, _ in results()]
+    gc.disable()
+    try:
+        with taken_over_at(0):
+            assert list(results()) == [(pytest.approx(value), True) for value in wanted]
+    finally:
+        gc.enable()

@@ -148,6 +148,7 @@ class Site(_ops.Site):
         self, function: Any, error: Exception, fun: Any, args: Args, kwargs: Kwargs
     ) -> PyTree:
         """Only copies have run, so the call starts again as if nothing had happened."""
+        _drop_frames(error)
         if self.learn(function, error):
             return self.call(fun, args, kwargs)
         result = self._run_python(fun, args, kwargs)
@@ -296,6 +297,17 @@ class Site(_ops.Site):
                 raise Unsupported("its operations have not come often enough to be compiled")
             self._compiles += 1
         return work
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """Ends the cycles through which an error would keep the caller's functions alive.
+
+    JAX keeps its trace of a function for as long, and with that its 32-bit copy of any NumPy array
+    in the closure. It would go on using that copy after the array has changed.
+    """
+    while error is not None:
+        internals.release_failed_traces(error)
+        error = error.with_traceback(None).__context__
 
 
 def _reason_to_leave_all() -> str | None:

@@ -65,7 +65,7 @@ canonical_value: Callable[[Any], Any] = dtypes.canonicalize_value
 
 def release_failed_traces(error: BaseException) -> None:
     """JAX keeps a trace that has raised, with the arrays that it closed over, for ever."""
-    running = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
     for innermost, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
         for frame, _ in traceback.walk_stack(innermost):
             if frame not in running and frame.f_code.co_name.startswith("trace_to_jaxpr"):
@@ -301,7 +301,7 @@ def asks_in_array_constructor(frame: Any) -> bool:
 
 def is_naming_a_function() -> bool:
     """Returns whether JAX wants a callable's text, of which it keeps only a name for messages."""
-    frames = traceback.walk_stack(sys._getframe())
+    frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_code is api_util.fun_sourceinfo.__code__ for frame, _ in frames)
 
 
