@@ -102,7 +102,7 @@ def main() -> None:
         cells = [name, harness.figure(jaxs["late"])]
         for ours in (proved[name], clocked[name]):
             np.testing.assert_allclose(ours["size"], jaxs["size"], rtol=1e-2)
-            cells += [harness.figure(ours["late"]), f"{jaxs['late'] / ours['late']:.3g}"]
+            cells += [harness.figure(ours["late"]), harness.figure(jaxs["late"] / ours["late"])]
         harness.print_row([*cells, f"{proved[name]['first'] / jaxs['first']:.2f}"])
 
 
