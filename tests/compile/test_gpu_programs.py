@@ -224,6 +224,7 @@ def compare(fun, *makers):
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.gpu] if "cuDNN" in n else []) for n in PROGRAMS]
 )
+@pytest.mark.always_captures
 def test_program_is_replayed(name, monkeypatch):
     # Left to itself, gtrees would keep most graphs this small in one chain.
     monkeypatch.setattr("gtrees._compile.costs.LANES_WORTH_IT", float("inf"))
