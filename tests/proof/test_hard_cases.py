@@ -23,7 +23,7 @@ from transforming import taken_over_at
 
 import gtrees
 
-eqx, flax, nn, nnx = map(pytest.importorskip, ["equinox", "flax", "flax.linen", "flax.nnx"])
+eqx, flax, nn = map(pytest.importorskip, ["equinox", "flax", "flax.linen"])
 CASES = []
 W = jnp.array([1.0, 2.0])
 
@@ -1162,6 +1162,8 @@ def taped_equal_key(api):
 
 @case
 def class_level_layers(api):
+    nnx = pytest.importorskip("flax.nnx")
+
     class Net(nnx.Sequential):
         layers = [jnp.tanh]  # noqa: RUF012
 
@@ -1174,6 +1176,8 @@ def class_level_layers(api):
 
 @case
 def class_level_layer(api):
+    nnx = pytest.importorskip("flax.nnx")
+
     class Tied(nnx.Linear):
         kernel = nnx.Param(jnp.ones((2, 1)))
 
