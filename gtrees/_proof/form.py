@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .. import _ops
-from .._base import hearing
+from .._base import hearing, internals
 from .._base.types import Leaf, PyTree
 from . import lists
 from .code import Unproved
@@ -85,6 +85,8 @@ class Form:
         for index, dtype in self.on_host.items():
             leaves[index] = HostTracer(leaves[index], self.labels[index], dtype, uses)
         copy = Copy(leaves, self.nodes)
+        for buffer, _ in self.buffers:
+            internals.forget_conversion(buffer)
         try:
             with (
                 hearing.until_warning() as heard,

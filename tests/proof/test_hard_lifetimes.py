@@ -129,6 +129,37 @@ def test_a_closure_inside_an_argument_without_a_derivative(api):
     )
 
 
+def scaled_afresh(api, wrap, shape, has_clock):
+    """JAX makes a 32-bit copy of `scale`, which ends up in what gtrees keeps."""
+    model = Env()
+    model.scale = np.ones(shape)
+
+    def pure(w):
+        return wrap(lambda v: v * v * model.scale)(w).sum()
+
+    def timed(w):
+        time.time()
+        return pure(w)
+
+    f = api.grad(timed if has_clock else pure)
+    return changing(repeat(lambda: f(W), lambda: model.scale.fill(5), n=10))
+
+
+@case(PROVED, PROVED)
+def test_a_float64_array_in_a_fresh_jit(api):
+    return scaled_afresh(api, jax.jit, (2,), has_clock=False)
+
+
+@case(TAPED, TAPED)
+def test_a_float64_number_in_a_fresh_jit_on_a_tape(api):
+    return scaled_afresh(api, jax.jit, (), has_clock=True)
+
+
+@case(TAPED)
+def test_a_float64_number_in_a_fresh_checkpoint_on_a_tape(api):
+    return scaled_afresh(api, jax.checkpoint, (), has_clock=True)
+
+
 @case(PROVED)
 def test_the_collector_calls_back_at_a_branch(api):
     """Hypothesis and some profilers time each collection."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, literals
+from jax._src import core, dtypes, literals
 
 from ..types import Jaxpr, Leaf
 from .arrays import copy_to_device, is_concrete_array, map_key_data, plain_aval
@@ -53,6 +53,27 @@ def with_first_values(traced: Any) -> Any:
     if (copy := _copies.get(traced.jaxpr)) is not None:
         traced._params = {**traced._params, "jaxpr": copy}
     return traced
+
+
+def forget_conversion(array: np.ndarray) -> None:
+    """Takes a NumPy array, or JAX's 32-bit copy of one. JAX will convert that array anew.
+
+    Otherwise JAX hands out its copy for as long as that lives, even after the array has changed.
+    What gtrees keeps lives longer than JAX's own traces do.
+    """
+    for reference in weakref.getweakrefs(array):
+        _drop_conversion(reference)
+
+
+def _find_callback() -> Any:
+    """JAX's table of conversions refers weakly to both arrays, and ignores others' references."""
+    original = np.zeros(1)
+    copy = dtypes.canonicalize_value(original)
+    (reference,) = weakref.getweakrefs(copy)
+    return reference.__callback__
+
+
+_drop_conversion = _find_callback()
 
 
 def _map_tuple(change: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -117,8 +138,10 @@ class _Copier:
     def _array(self, value: Any) -> Any:
         if id(value) not in self._done:
             self._done[id(value)] = copy = _copy_of(value)
-            if copy is not value and isinstance(value, np.ndarray):
-                self.from_numpy.append((value, copy))
+            if isinstance(value, np.ndarray):
+                forget_conversion(value)
+                if copy is not value:
+                    self.from_numpy.append((value, copy))
         return self._done[id(value)]
 
 

@@ -37,6 +37,20 @@ def test_only_arrays_that_others_hold_are_copied():
     assert internals.jaxpr_as_fun(copy)(jnp.ones(3))[0].tolist() == [2, 2, 2]
 
 
+@pytest.mark.parametrize("is_given_the_copy", [False, True])
+def test_jax_reuses_its_copy_of_a_numpy_array_until_it_forgets_it(is_given_the_copy):
+    scale = np.ones(2)
+
+    def converted():
+        return jax.make_jaxpr(lambda x: x * scale)(jnp.ones(2)).consts[0]
+
+    copy = converted()
+    scale *= 5
+    assert converted() is copy
+    internals.forget_conversion(copy if is_given_the_copy else scale)
+    assert converted().tolist() == [5, 5]
+
+
 def test_static_arguments_and_their_names():
     jitted = jax.jit(lambda x, n, *rest, mode: x, static_argnames=("n", "mode"))
     assert internals.static_arguments(jitted) == ((1,), {"n", "mode"})
