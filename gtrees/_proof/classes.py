@@ -260,7 +260,7 @@ class WithClasses(Walk):
 
 
 def has_layers(module: str) -> bool:
-    return module.startswith((*libraries.pure_packages(), flax.RANDOM_MODULE))
+    return module.startswith((*libraries.pure_packages(), *flax.LIKE_LAYERS))
 
 
 def _is_inert(cls: type) -> bool:

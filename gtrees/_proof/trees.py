@@ -5,16 +5,18 @@ import gc
 import operator
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from .._base import internals
+from .._base.libraries import flax
 from .._base.types import Leaf
 from . import lists
 
-_LIBRARIES = ("equinox.", "flax.", "gtrees.", "jax.", "jaxlib.")
+_MODEL_LIBRARIES = ("equinox.", "flax.")
+_LIBRARIES = (*_MODEL_LIBRARIES, "gtrees.", "jax.", "jaxlib.")
 # Static fields whose objects hold more than this many others are not searched, and count as unsafe.
 _MAX_HELD = 4096
 
@@ -59,7 +61,7 @@ def may_pin_a_trace(structure: Any) -> bool:
     JAX keeps its trace of a callable while that lives, and gives it to every equal one. It gives
     the trace's 32-bit copy of a NumPy array to every other trace, even after the array has changed.
     """
-    parts = parts_of(structure)
+    parts = [each for each in parts_of(structure) if type(each) is not int]
     if any(map(is_compared_by_value, filter(callable, parts))):
         return True
     seen: dict[int, Any] = {}
@@ -103,23 +105,49 @@ def numbers_in(structure: Any) -> list[str]:
 
 
 def parts_of(structure: Any) -> list[Any]:
-    """Returns all that the metadata holds, but for the containers that can never change."""
-    return list(_parts(metadata(structure)))
+    """Returns what the metadata holds at any depth, without strings, tuples and mere records."""
+    parts, opened, readers, waiting = [], {}, {}, [metadata(structure)]
+    while waiting:
+        kind = type(data := waiting.pop())
+        if kind is tuple:
+            waiting += data
+        elif kind is int:
+            parts.append(data)
+        elif kind is not str and data is not None:
+            if kind not in readers:
+                readers[kind] = _reader_of(kind)
+            read = readers[kind]
+            if read is None or callable(data) or not kind.__module__.startswith(_LIBRARIES):
+                parts.append(data)
+            if read is not None and id(data) not in opened:
+                opened[id(data)] = data
+                waiting += read(data)
+    return parts
 
 
-def _parts(data: Any) -> Iterator[Any]:
-    kind = type(data)
-    is_frozen = lists.is_frozen_mapping(kind)
-    if not (is_frozen or kind is tuple):
-        yield data
-    if is_frozen or kind in (list, dict) or issubclass(kind, tuple):
-        for each in data.values() if is_frozen or kind is dict else data:
-            yield from _parts(each)
-    elif kind.__module__.startswith("equinox.") and dataclasses.is_dataclass(kind):
-        yield from _parts(tuple(vars(data).values()))
+def _reader_of(kind: type) -> Callable[[Any], Iterable[Any]] | None:
+    """Returns a function that lists what is in a container, or in a library's record."""
+    if kind in (list, frozenset) or issubclass(kind, tuple):
+        return iter
+    if kind is dict or lists.is_frozen_mapping(kind):
+        return lambda data: data.items()
+    if kind is jax.tree_util.PyTreeDef:
+        return metadata
+    if flax.is_graph(kind):
+        return flax.contents_of_graph
+    if kind.__module__.startswith(_LIBRARIES) and dataclasses.is_dataclass(kind):
+        names = [each.name for each in dataclasses.fields(kind)]
+        return lambda data: [getattr(data, name, None) for name in names]
+    return None
 
 
 def _is_object(data: Any) -> bool:
     kind = type(data)
-    is_plain = kind in (types.FunctionType, types.MethodType) or issubclass(kind, type)
-    return not (is_plain or lists.is_constant(data) or kind.__module__.startswith(_LIBRARIES))
+    is_plain = kind in (int, types.FunctionType, types.MethodType) or issubclass(kind, type)
+    if is_plain or lists.is_constant(data):
+        return False
+    if not kind.__module__.startswith(_LIBRARIES):
+        return True
+    # JAX's other values, such as shardings, never change and hold nothing of the user's.
+    is_opaque = _reader_of(kind) is None and kind.__eq__ is not object.__eq__
+    return is_opaque and kind.__module__.startswith(_MODEL_LIBRARIES)

@@ -354,3 +354,20 @@ def test_linen_submodule_is_renamed(api):
     params, model = {"params": {"Old_0": {"k": W[0]}, "New_0": {"k": W[1]}}}, Outer()
     change = setting(Old, "__name__", "New")
     return with_value(api, lambda w: model.apply(params, w).sum(), change=change)
+
+
+@case(PROVED)
+def test_an_optimizer_that_only_a_train_state_names(api):
+    optax = pytest.importorskip("optax")
+    train_state = pytest.importorskip("flax.training.train_state")
+
+    class Optimizer:
+        def set_rate(self, rate):
+            self.init, self.update = optax.sgd(rate)
+
+    (optimizer := Optimizer()).set_rate(0.1)
+    state = train_state.TrainState.create(apply_fn=None, params={"w": W}, tx=optimizer)
+    step = state.apply_gradients
+    return with_value(
+        api, lambda g: step(grads={"w": g}).params["w"].sum(), change=lambda: optimizer.set_rate(2)
+    )

@@ -124,6 +124,16 @@ def is_object(node: Any) -> bool:
     return _module("nnx.graphlib").is_graph_node(node)
 
 
+def is_graph(cls: type) -> bool:
+    return cls is getattr(_module("nnx.graphlib"), "GraphDef", None)
+
+
+def contents_of_graph(graph: Any) -> list[Any]:
+    """Its lists are Flax's own, and new for each graph, so their items stand for them."""
+    fields = (getattr(graph, each.name) for each in dataclasses.fields(graph))
+    return [tuple(each) if type(each) is list else each for each in fields]
+
+
 def _indices(objects: Sequence[Any]) -> Any:
     return _module("nnx.graphlib").RefMap((each, index) for index, each in enumerate(objects))
 
@@ -291,8 +301,8 @@ PURE_NAMES = {
     "flax.typing": "HashableMapping",
 }
 
-RANDOM_MODULE = "flax.nnx.rnglib"
-"""It calls JAX's public functions, as the layers do."""
+LIKE_LAYERS = ("flax.nnx.rnglib", "flax.training.train_state")
+"""These call public functions and the methods of users' objects, as the layers do."""
 
 GRAPH_MODULE = "flax.nnx.graphlib"
 """Its objects name classes, of which `nnx.merge` makes instances without calling `__init__`."""

@@ -1,0 +1,74 @@
+"""Results hold this call's static objects, also where a library's record has them inside."""
+
+import argparse
+import dataclasses
+import time
+
+import jax
+import pytest
+from cases import TAPED, W, case, outcome, repeat
+
+eqx = pytest.importorskip("equinox")
+nnx = pytest.importorskip("flax.nnx")
+
+
+class Net(nnx.Module):
+    def __init__(self, setting):
+        self.w, self.setting = nnx.Param(W), setting
+
+
+def held_after_gradients(settings):
+    """`nnx.grad` writes the graph that it is given back into the model."""
+    models, gradient = list(map(Net, settings)), nnx.grad(lambda model: model.w[...].sum())
+    outcomes = [outcome(lambda x=x: gradient(x)) for x in models for _ in range(10)]
+    return outcomes, [model.setting for model in models]
+
+
+@dataclasses.dataclass
+class Config:
+    beta: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    name: str = dataclasses.field(compare=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [({"beta": 1.0}, {"beta": 1.0}), (Config(), Config()), (Named("a"), Named("b"))],
+    ids=["dictionary", "dataclass", "not compared"],
+)
+def test_each_model_keeps_its_own_settings(settings):
+    def run(_):
+        outcomes, held = held_after_gradients(settings)
+        assert list(map(id, held)) == list(map(id, settings))
+        return outcomes
+
+    case(installed=TAPED)(run)()
+
+
+@case(installed=TAPED)
+def test_each_model_keeps_the_type_of_its_number(_):
+    outcomes, held = held_after_gradients((1, 1.0, True))
+    assert list(map(type, held)) == [int, float, bool]
+    return outcomes
+
+
+class Holder(eqx.Module):
+    w: jax.Array
+    static: object = eqx.field(static=True)
+
+
+@case(TAPED, TAPED)
+def test_settings_inside_a_static_treedef(api):
+    def loss(holder):
+        time.time()
+        return holder.w.sum(), holder
+
+    outcomes, gradient = [], api.grad(loss, has_aux=True)
+    for setting in (argparse.Namespace(beta=1.0), argparse.Namespace(beta=1.0)):
+        holder = Holder(W, jax.tree.structure(Holder(W, setting)))
+        outcomes += repeat(lambda x=holder: gradient(x), n=10)
+        assert all(each.static.unflatten([W]).static is setting for each in gradient(holder))
+    return outcomes
