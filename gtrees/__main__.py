@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import _clock, _imports
+from . import _clock, _imports, _quick_imports
 
 _USAGE = """usage: python -m gtrees [--report] SCRIPT [ARGUMENT ...]
        python -m gtrees [--report] -m MODULE [ARGUMENT ...]
@@ -47,6 +47,7 @@ def main(arguments: list[str]) -> None:
         _refuse(f"{problem}\n{_USAGE}")
     if not is_module and not os.path.exists(sys.argv[0]):
         _refuse(f"can't open file {os.path.abspath(sys.argv[0])!r}: No such file or directory")
+    _quick_imports.start()
     _install_with_jax()
     if wants_report:
         _report_at_exit()

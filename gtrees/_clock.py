@@ -1,11 +1,13 @@
 """Divides a run's time into parts, for `--report`. It needs no JAX, so it can time JAX's import."""
 
 import collections
+import contextlib
 import enum
-import importlib
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+
+from . import _imports
 
 _MOST_SPANS_KEPT = 4096
 
@@ -47,7 +49,7 @@ counts: collections.Counter[Part] = collections.Counter()
 def start() -> None:
     global began
     began = time.perf_counter()
-    _time_imports()
+    _imports.surround(_timing_import)
 
 
 def charge(part: Part, duration: float) -> float:
@@ -75,23 +77,8 @@ def charge(part: Part, duration: float) -> float:
     return max(duration - (shared - shared_before), 0)
 
 
-def _time_imports() -> None:
-    """Python holds a module's lock while it finds and runs the module.
-
-    A wrapper of `__import__` would instead show in tracebacks, and be blamed for warnings.
-    """
-    bootstrap: Any = vars(importlib)["_bootstrap"]
-    manager: Any = getattr(bootstrap, "_ModuleLockManager", object)
-
-    class Timed(manager):
-        """Holds the lock, and charges the time for which it did."""
-
-        def __enter__(self) -> None:
-            self._began = time.perf_counter()
-            super().__enter__()
-
-        def __exit__(self, *details: object) -> None:
-            super().__exit__(*details)
-            charge(Part.IMPORTS, time.perf_counter() - self._began)
-
-    bootstrap._ModuleLockManager = Timed
+@contextlib.contextmanager
+def _timing_import(_: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    charge(Part.IMPORTS, time.perf_counter() - start)

@@ -3,8 +3,10 @@
 wrapt has such hooks too, but importing it loads 175 modules, and its hooks cannot be cancelled.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,8 @@ Action = Callable[[ModuleType], object]
 _actions: dict[str, list[Action]] = {}
 # These modules are in `sys.modules`, but their code has not finished.
 _running: set[str] = set()
+_surroundings: list[Callable[[str], AbstractContextManager[object]]] = []
+_bootstrap: Any = vars(importlib)["_bootstrap"]
 
 
 def watch(name: str) -> None:
@@ -36,6 +40,28 @@ def cancel(action: Action) -> None:
         _actions[name] = [each for each in actions if each is not action]
     if not any(_actions.values()) and _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
+
+
+def surround(context_for: Callable[[str], AbstractContextManager[object]]) -> None:
+    """Has each later import find and run its module inside the context for the module's name.
+
+    Python holds a module's lock for just that time. A wrapper of `__import__` would instead show in
+    tracebacks, and be blamed for warnings.
+    """
+    _surroundings.append(context_for)
+    _bootstrap._ModuleLockManager = _SurroundedLock
+
+
+class _SurroundedLock(_bootstrap._ModuleLockManager):
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._contexts = ExitStack()
+        for context_for in _surroundings:
+            self._contexts.enter_context(context_for(self._name))
+
+    def __exit__(self, *details: object) -> None:
+        super().__exit__(*details)
+        self._contexts.close()
 
 
 class _Finder:

@@ -8,7 +8,7 @@ speed-up is over the first run under `python`.
 
 --again adds three runs: gtrees' second with the same cache, its third with the learning rate
 edited, and JAX's second with its own persistent cache. gtrees' second run must give the very
-result of its first. A run that is not timed fills JAX's cache.
+result of its first. Beforehand, runs that are not timed fill JAX's caches side by side.
 
 On a GPU, XLA picks its matrix products anew in each process, and training magnifies their
 differences. So results that differ there are compared again with that tuning off. The exit status
@@ -16,6 +16,7 @@ is 1 if results still differ, or if a program fails.
 """
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -33,6 +34,8 @@ from typing import NamedTuple
 HERE = Path(__file__).parent
 JAX, GTREES = (), ("-m", "gtrees")
 UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+# Otherwise the first of several processes would take most of a GPU's memory.
+SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 PRINTED = re.compile(r"^(result|seconds a step|tolerance|rate|platform) (\S+)$", re.MULTILINE)
 
 
@@ -89,8 +92,21 @@ def execute(command: list[str], variables: dict[str, str], limit: float) -> tupl
 
 
 class Program:
-    def __init__(self, path: Path, options: argparse.Namespace) -> None:
-        self._path, self._options = path, options
+    def __init__(self, path: Path, options: argparse.Namespace, folder: Path) -> None:
+        self.name, self._path, self._options = path.stem, path, options
+        self.steps = [] if options.steps is None else [options.steps]
+        self.cache_of_jax = {
+            "JAX_COMPILATION_CACHE_DIR": str(folder / self.name),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "0",
+        }
+
+    def warm_up(self) -> None:
+        """Reads its files once, so that no timed run pays for that alone. It may fill a cache."""
+        with contextlib.suppress(Failure):  # The timed runs will report it.
+            self.start(GTREES, "--help", **SHARING)
+            if self._options.again:
+                self.start(JAX, *self.steps, **self.cache_of_jax, **SHARING)
 
     def run(self, runner: tuple[str, ...], *arguments: object, **variables: str) -> Run:
         began = time.perf_counter()
@@ -107,8 +123,8 @@ class Program:
         """The process has no cache but an empty one, unless `variables` name another."""
         command = [sys.executable, *runner, str(self._path), *map(str, arguments)]
         inherited = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-        if self._options.jobs > 1:  # The first process would take most of a GPU's memory.
-            inherited.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if self._options.jobs > 1:
+            inherited = SHARING | inherited
         with tempfile.TemporaryDirectory() as empty:
             variables = inherited | {"GTREES_CACHE_DIR": empty} | variables
             try:
@@ -134,60 +150,47 @@ def compare_times(row: Row, theirs: Run, ours: Run) -> None:
     row.cells["Run, JAX, s"], row.cells["gtrees, s"] = (f"{each:.1f}" for each in runs)
 
 
-def compare_results(row: Row, program: Program, steps: list[int], theirs: Run, ours: Run) -> None:
+def compare_results(row: Row, program: Program, theirs: Run, ours: Run) -> None:
     row.notes.append(results_of(theirs, ours))
     if not agree(theirs, ours) and theirs.printed.get("platform") != "cpu":
         flags = f"{os.environ.get('XLA_FLAGS', '')} {UNTUNED}".strip()
-        theirs, ours = (program.run(each, *steps, XLA_FLAGS=flags) for each in (JAX, GTREES))
+        theirs, ours = (
+            program.run(each, *program.steps, XLA_FLAGS=flags) for each in (JAX, GTREES)
+        )
         row.notes.append(f"untuned {results_of(theirs, ours)}")
     if not agree(theirs, ours):
         row.add_fault("DIFFERENT")
 
 
-def cache_of_jax(folder: str) -> dict[str, str]:
-    return {
-        "JAX_COMPILATION_CACHE_DIR": str(Path(folder) / "jax"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "0",
-    }
-
-
-def run_again(
-    row: Row, program: Program, steps: list[int], theirs: Run, ours: Run, cache: str
-) -> None:
-    second = program.run(GTREES, *steps, GTREES_CACHE_DIR=cache)
+def run_again(row: Row, program: Program, theirs: Run, ours: Run, cache: str) -> None:
+    second = program.run(GTREES, *program.steps, GTREES_CACHE_DIR=cache)
     row.add_speed_up("Second run", theirs.whole, second.whole)
     if second.result != ours.result:
         row.add_fault(f"DIFFERENT in the second run: {second.result:.8g}")
     rate = 0.9 * float(ours.printed["rate"])
-    edited = program.run(GTREES, *steps, f"--rate={rate}", GTREES_CACHE_DIR=cache)
+    edited = program.run(GTREES, *program.steps, f"--rate={rate}", GTREES_CACHE_DIR=cache)
     row.add_speed_up("Edited", theirs.whole, edited.whole)
-    program.run(JAX, *steps, **cache_of_jax(cache))
-    cached = program.run(JAX, *steps, **cache_of_jax(cache))
+    cached = program.run(JAX, *program.steps, **program.cache_of_jax)
     row.add_speed_up("JAX's own cache", theirs.whole, cached.whole)
 
 
-def measure_once(row: Row, program: Program, steps: list[int], options: argparse.Namespace) -> None:
+def measure_once(row: Row, program: Program, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        theirs = program.run(JAX, *steps)
-        ours = program.run(GTREES, *steps, GTREES_CACHE_DIR=cache)
+        theirs = program.run(JAX, *program.steps)
+        ours = program.run(GTREES, *program.steps, GTREES_CACHE_DIR=cache)
         compare_times(row, theirs, ours)
-        compare_results(row, program, steps, theirs, ours)
+        compare_results(row, program, theirs, ours)
         if options.again:
-            run_again(row, program, steps, theirs, ours, cache)
+            run_again(row, program, theirs, ours, cache)
     if options.short:
         row.add_speed_up("Ten steps", program.run(JAX, 10).whole, program.run(GTREES, 10).whole)
 
 
-def measure(path: Path, options: argparse.Namespace) -> Row:
-    row, program = Row(path.stem), Program(path, options)
-    steps = [] if options.steps is None else [options.steps]
+def measure(program: Program, options: argparse.Namespace) -> Row:
+    row = Row(program.name)
     try:
-        if options.libraries:
-            # This only imports, so that the first timed run does not pay for cold files alone.
-            program.start(GTREES, "--help")
         for _ in range(options.repeats):
-            measure_once(row, program, steps, options)
+            measure_once(row, program, options)
     except Failure as failure:
         row.add_fault(f"FAILED: {failure}")
     return row
@@ -240,8 +243,12 @@ def main() -> None:
     print_line("Program", *columns, "Results")
     print_line("---", *["--:"] * len(columns), "---")
     rows = []
-    with ThreadPool(options.jobs) as pool:
-        for row in pool.imap_unordered(lambda path: measure(path, options), paths):
+    with tempfile.TemporaryDirectory() as folder, ThreadPool(options.jobs) as pool:
+        programs = [Program(path, options, Path(folder)) for path in paths]
+        if options.libraries:
+            with ThreadPool() as all_cores:
+                all_cores.map(Program.warm_up, programs, chunksize=1)
+        for row in pool.imap_unordered(lambda program: measure(program, options), programs):
             notes = "; ".join(dict.fromkeys(row.notes))
             print_line(row.name, *(row.cells.get(c, "") for c in columns), notes)
             rows.append(row)

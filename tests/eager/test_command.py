@@ -78,6 +78,34 @@ def test_whatever_imports_jax_first_installs_gtrees(tmp_path, name):
     assert python(tmp_path, "-mgtrees", "first.py") == (0, "2 0 7\n", "")
 
 
+COLLECTIONS = """
+import gc
+def collections():
+    return sum(each["collections"] for each in gc.get_stats())
+before = collections()
+import numpy
+print(collections() - before <= 1, gc.isenabled(), gc.get_freeze_count() < 1000)
+import own
+try:
+    import numpy.missing
+except ImportError:
+    print(gc.isenabled())
+gc.freeze()
+import scipy.linalg
+print(gc.get_freeze_count() > 1000)
+gc.disable()
+import scipy.special
+print(gc.isenabled())
+"""
+
+
+def test_only_the_import_of_a_library_pauses_the_collector(tmp_path):
+    (tmp_path / "own.py").write_text("import gc; print(gc.isenabled())")
+    (tmp_path / "script.py").write_text(COLLECTIONS)
+    status, output, errors = python(tmp_path, "-m", "gtrees", "script.py")
+    assert (status, output.split()) == (0, [*["True"] * 6, "False"]), errors
+
+
 def test_a_package_that_is_run_may_import_gtrees(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "__init__.py").write_text("import gtrees; print(gtrees.stats().calls)")
