@@ -318,3 +318,20 @@ def test_an_effect_that_only_an_old_trace_has(api):
     outcomes = repeat(call)
     assert len(seen) == len(outcomes)
     return outcomes
+
+
+@case(TAPED, TAPED)
+def test_one_buffer_that_is_refilled_for_each_upload(api):
+    # On a CPU JAX does not copy a buffer that starts at a multiple of 64 bytes.
+    memory = np.zeros(32, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:2]
+
+    def loss(w):
+        total = 0
+        for index in range(3):
+            buffer[:] = index
+            total += ((w - jax.device_put(buffer)) ** 2).sum()
+            float(lax.stop_gradient(total))  # JAX may not have read the buffer before this.
+        return total
+
+    return repeat(lambda: api.value_and_grad(loss)(W), n=10)

@@ -168,6 +168,9 @@ class Tape(_Passage):
         if self._follows(inputs) and internals.has_changed(tuple(params.values())):
             self.give_way("a NumPy array that JAX keeps in an earlier trace has changed")
         if not self._follows(inputs):
+            if self.reason is None and primitive.name == "device_put":
+                # On a CPU the result may share the buffer, and the tape reads it only at its end.
+                inputs = list(map(copied, inputs))
             return super().process_primitive(primitive, inputs, params)
 
         def redo(operands: list[Leaf]) -> Sequence[Leaf]:
