@@ -41,7 +41,8 @@ def keeps_leaves(tree: Any, leaves: Sequence[Leaf]) -> bool:
 def objects_in(tree: Any, structure: Any) -> list[Any]:
     """Returns the objects in a tree's metadata for which an equal one may not do.
 
-    It leaves out those that a rule only makes as it takes the tree apart, and does not build in.
+    It leaves out the containers that a rule only makes as it takes the tree apart, and does not
+    build in. Any other object could hold what its `==` ignores.
     """
     if not (found := list(filter(_is_object, parts_of(structure)))):
         return []
@@ -52,7 +53,7 @@ def objects_in(tree: Any, structure: Any) -> list[Any]:
         _rebuilt = structure.unflatten(leaves)
         after = list(map(sys.getrefcount, found))
         lasting |= {id(x) for x, old, new in zip(found, before, after, strict=True) if new > old}
-    return [each for each in found if id(each) in lasting]
+    return [each for each in found if id(each) in lasting or _reader_of(type(each)) is None]
 
 
 def may_pin_a_trace(structure: Any) -> bool:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from cases import JAX, PROVED, TAPED, W, case, repeat, with_value
 from jax import lax
-from jax.interpreters import ad
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
 
 
 @case(JAX, installed=JAX)
@@ -340,3 +341,19 @@ def test_a_forward_rule_calls_a_backward_rule_inside_a_kept_branch(api):
     outcomes = repeat(lambda: api.grad(api.grad(loss))(W[0]), lambda: scales.append(2.0))
     assert outcomes[0] != outcomes[-1]
     return outcomes
+
+
+@case(JAX, installed=JAX)
+def test_a_users_primitive_in_a_lasting_loop_body(api):
+    factor, scale = [1.0], Primitive("scale")
+    scale.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(scale, mlir.lower_fun(lambda x: x * factor[0], multiple_results=False))
+    ad.defjvp(scale, lambda tangent, _: tangent)
+
+    def trip(carry, _):
+        return scale.bind(carry), None
+
+    def loss(w):
+        return (lax.scan(trip, w, length=2)[0] ** 2).sum()
+
+    return with_value(api, loss, change=lambda: factor.insert(0, 2.0))

@@ -6,7 +6,7 @@ import time
 
 import jax
 import pytest
-from cases import TAPED, W, case, outcome, repeat
+from cases import JAX, TAPED, W, case, outcome, repeat
 
 eqx = pytest.importorskip("equinox")
 nnx = pytest.importorskip("flax.nnx")
@@ -72,3 +72,23 @@ def test_settings_inside_a_static_treedef(api):
         outcomes += repeat(lambda x=holder: gradient(x), n=10)
         assert all(each.static.unflatten([W]).static is setting for each in gradient(holder))
     return outcomes
+
+
+@case(JAX, JAX)
+def test_a_record_that_a_rule_makes_with_a_field_that_is_not_compared(api):
+    @jax.tree_util.register_pytree_node_class
+    class Weights:
+        def __init__(self, w, name):
+            self.w, self.name = w, name
+
+        def tree_flatten(self):
+            return [self.w], Named(self.name)
+
+        @classmethod
+        def tree_unflatten(cls, record, leaves):
+            return cls(*leaves, record.name)
+
+    gradient = api.grad(lambda weights: (time.time(), weights.w.sum())[1])
+    names = [gradient(Weights(W, name)).name for name in "aaaaaaaaaaab"]
+    assert "".join(names) == "aaaaaaaaaaab"
+    return repeat(lambda: gradient(Weights(W, "b")))

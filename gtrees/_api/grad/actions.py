@@ -152,6 +152,9 @@ def _binding(use: _Use, is_differentiated: bool) -> Callable[..., Sequence[Leaf]
     for visit in equations.walk_from(equations.Visit(use, 1)):
         if reason := equations.refusal(visit, {}):
             raise Unsupported(f"`{visit.name}` {reason}")
+        # JAX may run such a primitive's rules on every call, and they can read any state.
+        if not (is_jit or internals.is_jaxs_primitive(visit.equation.primitive)):
+            raise Unsupported(f"the primitive `{visit.name}` is not JAX's own")
         # JAX runs a backward rule only once if it is inside a `jit`.
         if is_differentiated and not is_jit and internals.has_backward_rule(visit.equation):
             raise Unsupported(f"a `custom_vjp` is inside `{use.primitive.name}`")
