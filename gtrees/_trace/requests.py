@@ -103,8 +103,9 @@ class Refusals:
     """
 
     def __init__(self, granted: set[Request]) -> None:
-        self.granted = granted
-        self._granted_before = frozenset(granted)
+        self.granted = frozenset(granted)
+        """The requests that this run answers."""
+        self._granted_later = granted
         self._refused: dict[Request, None] = {}
 
     def add(self, request: Request) -> None:
@@ -116,7 +117,7 @@ class Refusals:
     def grant_likeliest(self, failed_lines: set[tuple[str, int]]) -> bool:
         """Grants the likeliest cause of an error from now on. Returns False if there is none."""
         suspects = [r for r in self._refused if r.line[:2] in failed_lines]
-        suspects = [request for request in suspects if request not in self._granted_before]
+        suspects = [request for request in suspects if request not in self.granted]
         demands = [request for request in suspects if not request.is_probe]
-        self.granted.update((demands or suspects)[-1:])
+        self._granted_later.update((demands or suspects)[-1:])
         return bool(suspects)

@@ -281,6 +281,8 @@ class BranchTrace(internals.TraceBase):
         if expected := self._expected():
             read = expected[0].read
             assert read is not None
+            if Part.ALL in (value.known or ()):  # Then the answer has made no cut.
+                return request in read.granted
             return read.request == request and read.position == (self._count, value.serial)
         return request in self._refusals.granted
 
@@ -291,7 +293,8 @@ class BranchTrace(internals.TraceBase):
         with internals.set_current_trace(self):
             guard = reduce_to(request.part, tracer)
         stretch = self._take_stretch([guard._value])
-        read = Read(request, position, stretch.fingerprint(guard._value), guard.aval)
+        fingerprint = stretch.fingerprint(guard._value)
+        read = Read(request, position, fingerprint, self._refusals.granted, guard.aval)
         if (outcome := self._cut(stretch, guard._value, read, site)) is None:
             return self.concrete(tracer)
         data = np.frombuffer(outcome, guard.dtype).reshape(guard.shape)
@@ -303,7 +306,8 @@ class BranchTrace(internals.TraceBase):
             stretch = self._take_stretch([])
             request = Request(Part.ALL, line, None, False)
             fingerprint = stretch.fingerprint(TracedValue(None))
-            self._cut(stretch, None, Read(request, (self._count, -1), fingerprint), lambda: site)
+            read = Read(request, (self._count, -1), fingerprint, self._refusals.granted)
+            self._cut(stretch, None, read, lambda: site)
 
     def _cut(
         self, stretch: Stretch, guard: TracedValue | None, read: Read, site: Site

@@ -22,6 +22,7 @@ class Read:
     request: Request
     position: tuple[int, int]  # How many values the run had made, and which one was asked for.
     fingerprint: int
+    granted: frozenset[Request]  # Those of JAX's requests that were answered in that run.
     aval: Aval = None  # The guard's. A cut in a backward pass has none.
 
 

@@ -35,6 +35,14 @@ def write_to_numpy(x):
     return before + offsets if x[0] > 0 else before
 
 
+def mask_around_a_branch(x):
+    mask = x > 0
+    total = x[mask] + x[mask]
+    if total.sum() > 3:
+        total += 1
+    return total + x[mask]
+
+
 READS = {
     "if": lambda x: 2 * x if x[0] > 0 else -x,
     "while": halve,
@@ -48,6 +56,7 @@ READS = {
     "np.asarray": lambda x: np.sort(np.asarray(x.reshape(2, 2).T), axis=0),
     "shape": lambda x: jnp.zeros((x > 0).sum()),
     "mask": lambda x: x[x > 0],
+    "one mask before and after a branch": mask_around_a_branch,
     "size that JAX passes on": lambda x: jax.lax.top_k(x, (x > 0).sum()),
     "structures": lambda x: {"x": x, "again": x} if x[0] > 0 else (1, 2.0, None, np.ones(2)),
     "NumPy array that changes": write_to_numpy,
