@@ -50,8 +50,9 @@ _LARGE = Cause(
     "Move the line into a jitted function, where XLA can fuse it with its neighbours.",
 )
 _NEEDS_VALUES = Cause(
-    "It cannot be jitted, as it needs its arrays' values: a boolean mask does, for one.",
-    "Keep the shapes fixed, with jnp.where or a size argument, or use NumPy.",
+    "Its shape depends on its arrays' values, as with a boolean mask, so jax.jit refuses it.",
+    "Keep the shapes fixed, with jnp.where or a size argument, and jit the function around it. Or "
+    "pass that function indices from np.flatnonzero(mask), which compiles once for each length.",
 )
 _OTHER_PRIMITIVES = Cause(
     "JAX computes it in another way under jit, so the results might differ.", causes.INTO_JIT

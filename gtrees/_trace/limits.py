@@ -36,7 +36,7 @@ class Limits:
             line,
             f"{line} has read {config.max_guard_values} different values",
             "Keep the value an array and read only a comparison, return it, or raise "
-            "gtrees.config.max_guard_values.",
+            "gtrees.config.max_guard_values. For a mask, use jnp.where or integer indices.",
         )
 
     def report_subgraphs(self, line: Line | None) -> None:

@@ -104,8 +104,8 @@ def warns(x):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda x, _: x[np.array([True, False, True])], "needs its arrays' values"),
-        (lambda x, _: x[np.zeros(3, bool)], "needs its arrays' values"),
+        (lambda x, _: x[np.array([True, False, True])], "depends on its arrays' values"),
+        (lambda x, _: x[np.zeros(3, bool)], "depends on its arrays' values"),
         (lambda x, _: differs_when_traced(x), "in another way under jit"),
         (lambda x, _: warns(x), "a warning: mind the gap"),
         (lambda x, _: SHAPE(x), "not arrays"),
@@ -182,7 +182,9 @@ def test_work_that_keeps_compiling_is_seen_without_timing():
     xs = np.ones(3, np.float32)
     for _ in range(5):
         jax.lax.scan(lambda total, x: (jax.debug.callback(lambda: 0) or total, x), xs[0], xs)
-    assert re.search("scan: (5 compiles|.* loads) in .* again and again", entry("lax.scan("))
+    assert re.search(
+        "scan: (5 compiles|.* cached compiles) in .* again and again", entry("lax.scan(")
+    )
 
 
 @needs_monitoring
@@ -201,7 +203,9 @@ def test_timing_counts_transformations_at_the_line_that_calls_them():
         assert re.search(
             r"jax.grad: [\d.]+ m?s, 5 calls.* too few times.* nnx.jit", entry("got = ")
         )
-        assert re.search("5 calls, ([56] compiles|.* loads) .* and again", entry("lax.cond"))
+        assert re.search(
+            "5 calls, ([56] compiles|.* cached compiles) .* and again", entry("lax.cond")
+        )
         assert "jnp.sin" not in report() and "eval_shape" not in report() and got == 2
 
 
@@ -336,7 +340,7 @@ def test_loads_are_not_compiles(monkeypatch):
         for _ in range(3):
             loading(x, range(1))
             loading(x, 0)
-        assert "3 calls, 3 loads Cause" in entry("range(1)")
+        assert "3 calls, 3 cached compiles Cause" in entry("range(1)")
         assert "x, 0" not in report() and "in 1 line that ran once or only loaded" in report()
 
 

@@ -33,7 +33,7 @@ COLD = Cause(
 HOT = Cause(
     "gtrees runs these eager operations, but one call at a time. The Python around them takes "
     "more time, which is in the rest.",
-    "Move the line into the jitted step.",
+    "Move the line into the jitted step, or jit the function that it is in.",
 )
 FIRST_CALLS = Cause(
     "Its time went to first calls, for which each operation is compiled.",

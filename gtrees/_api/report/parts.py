@@ -41,7 +41,7 @@ def shares() -> tuple[float, list[Share]]:
         Part.STEPS: "jitted calls and eager operations that gtrees ran",
     }
     if others := counts[Part.BACKGROUND]:
-        remarks[Part.COMPILING] += f", and {others:,} while the program went on"
+        remarks[Part.COMPILING] += f", and {others:,} more in the background"
     parts = (each for each in Part if each is not Part.BACKGROUND)
     found = [Share(each.value, seconds[each], remarks.get(each, "")) for each in parts]
     if (rest := whole - sum(each.seconds for each in found)) < 0:

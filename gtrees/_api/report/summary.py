@@ -39,7 +39,7 @@ class Finding:
         if amount.compiles:
             is_all_known = amount.compile_seconds and not amount.seconds
             took = f" in {_duration(amount.compile_seconds)}" if is_all_known else ""
-            counts = {"compile": amount.compiles - amount.loads, "load": amount.loads}
+            counts = {"compile": amount.compiles - amount.loads, "cached compile": amount.loads}
             parts.append(" and ".join(_count(n, noun) for noun, n in counts.items() if n) + took)
         if amount.conversions:
             parts.append(f"{_estimate(amount.conversions, 'array', amount)} converted")
