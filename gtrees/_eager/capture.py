@@ -50,7 +50,7 @@ _LARGE = Cause(
     "Move the line into a jitted function, where XLA can fuse it with its neighbours.",
 )
 _NEEDS_VALUES = Cause(
-    "Its shape depends on its arrays' values, as with a boolean mask, so jax.jit refuses it.",
+    "jax.jit refuses it, as it needs its arrays' values: a boolean mask does, for one.",
     "Keep the shapes fixed, with jnp.where or a size argument, and jit the function around it. Or "
     "pass that function indices from np.flatnonzero(mask), which compiles once for each length.",
 )

@@ -104,8 +104,8 @@ def warns(x):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda x, _: x[np.array([True, False, True])], "depends on its arrays' values"),
-        (lambda x, _: x[np.zeros(3, bool)], "depends on its arrays' values"),
+        (lambda x, _: x[np.array([True, False, True])], "needs its arrays' values"),
+        (lambda x, _: x[np.zeros(3, bool)], "needs its arrays' values"),
         (lambda x, _: differs_when_traced(x), "in another way under jit"),
         (lambda x, _: warns(x), "a warning: mind the gap"),
         (lambda x, _: SHAPE(x), "not arrays"),
