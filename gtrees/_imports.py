@@ -6,7 +6,7 @@ wrapt has such hooks too, but importing it loads 175 modules, and its hooks cann
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -53,15 +53,18 @@ def surround(context_for: Callable[[str], AbstractContextManager[object]]) -> No
 
 
 class _SurroundedLock(_bootstrap._ModuleLockManager):
+    """It must import nothing, as `contextlib.ExitStack` does in Python 3.15."""
+
     def __enter__(self) -> None:
         super().__enter__()
-        self._contexts = ExitStack()
-        for context_for in _surroundings:
-            self._contexts.enter_context(context_for(self._name))
+        self._contexts = [context_for(self._name) for context_for in _surroundings]
+        for context in self._contexts:
+            context.__enter__()
 
     def __exit__(self, *details: object) -> None:
         super().__exit__(*details)
-        self._contexts.close()
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)
 
 
 class _Finder:
