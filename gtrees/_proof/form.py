@@ -51,6 +51,10 @@ class Form:
     """Whether it can reach a callable whose trace JAX would give to an equal one while it lives."""
     makers: Sequence[Any]
     """The methods' functions and the classes of which a run can give JAX a new, equal callable."""
+    unwatched: Sequence[weakref.ref[Any]]
+    """The objects of which the watch would miss a new attribute."""
+    attributes: frozenset[str]
+    """Those that the code names."""
     cause: str | None = None
     """Why an earlier form would not do."""
 
@@ -81,6 +85,9 @@ class Form:
         It returns only if the run can stand for all others. Otherwise it raises `NeedsValue`,
         `Unproved`, or what the run has raised.
         """
+        for each in self.unwatched:
+            for name in self.attributes & lists.other_attributes(each()):
+                raise Unproved(f"uses `.{name}`, which a function or an array has been given")
         uses, leaves, result = Uses(self.has_rules), list(tracers), None
         for index, dtype in self.on_host.items():
             leaves[index] = HostTracer(leaves[index], self.labels[index], dtype, uses)

@@ -279,6 +279,12 @@ def fixed_parts(value: Any) -> list[Any] | None:
     return list(parts.values())
 
 
+def other_attributes(value: Any) -> set[str]:
+    """Returns the names in an object's dictionary, apart from those that make it a record."""
+    record = RECORDS.get(type(value), Record(()))
+    return getattr(value, "__dict__", {}).keys() - set(record.names)
+
+
 def defaults_of(function: types.FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 

@@ -72,6 +72,8 @@ def prove(
         *(walk.held, walk.subjects, facts.codes if may_stray else None, walk.buffers),
         may_pin=walk.may_pin,
         makers=walk.makers if facts.caches else (),
+        unwatched=walk.unwatched,
+        attributes=frozenset(walk.used_attributes),
     )
     if reason := form.difference(roots):
         raise Unproved(f"runs inside a library's call, or has an array twice, or {reason}")
@@ -83,13 +85,13 @@ class _Prover(classes.WithClasses):
 
     def __init__(self, roots: int, facts: Facts, host: HostValues) -> None:
         super().__init__(roots, facts, host)
-        self._attributes: dict[str, str] = {}
+        self.used_attributes: dict[str, str] = {}
         self._namespaces: dict[int, int] = {}
         self._followed: set[int] = set()
 
     def check_code(self) -> None:
         """Raises unless all that the code does with the values is safe."""
-        for name, where in self._attributes.items():
+        for name, where in self.used_attributes.items():
             is_own = name in self.own_names and name not in _RESERVED and not name.startswith("__")
             if not (name in lists.ATTRIBUTES or is_own) or name in self.unwatched_names:
                 raise Unproved(f"uses `.{name}`, which is not known to be safe", where)
@@ -251,9 +253,9 @@ class _Prover(classes.WithClasses):
         self.check(Step.TYPE, place, types.ModuleType)
 
     def _note_attributes(self, attributes: dict[str, str]) -> None:
-        self._attributes = attributes | self._attributes
+        self.used_attributes = attributes | self.used_attributes
         self.facts.names |= attributes.keys()
-        self.facts.caches |= {"at", "apply"} <= self._attributes.keys()
+        self.facts.caches |= {"at", "apply"} <= self.used_attributes.keys()
 
     def follow(self, function: Any, spot: Spot) -> None:
         """Watches the functions that a library's layer or loss calls, as users replace those."""

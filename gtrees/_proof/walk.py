@@ -105,6 +105,8 @@ class Walk:
         self.own_names: set[str] = set()
         """The attributes of the objects that have been reached."""
         self.unwatched_names: set[str] = set()
+        self.unwatched: list[weakref.ref[Any]] = []
+        """The objects that could be given further attributes unseen."""
         """Those that somebody has given to an object of which only the identity is watched."""
         self.exposed: dict[type, Spot] = {}
         """The kinds of mutable object that a run could really change, as they are shared."""
@@ -273,8 +275,9 @@ class Walk:
 
     def _note_unwatched(self, value: Any) -> None:
         if not issubclass(type(value), (type, types.MethodType)):
-            record = lists.RECORDS.get(type(value), lists.Record(()))
-            self.unwatched_names |= getattr(value, "__dict__", {}).keys() - set(record.names)
+            self.unwatched_names |= lists.other_attributes(value)
+            if hasattr(value, "__dict__") and type(value).__weakrefoffset__:
+                self.unwatched.append(weakref.ref(value))
 
     def note_listed(self, function: types.FunctionType) -> None:
         name = lists.full_name(function)

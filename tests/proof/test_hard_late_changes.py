@@ -335,3 +335,12 @@ def test_one_buffer_that_is_refilled_for_each_upload(api):
         return total
 
     return repeat(lambda: api.value_and_grad(loss)(W), n=10)
+
+
+@case(PROVED, PROVED)
+def test_an_attribute_that_a_jitted_function_is_given_late(api):
+    double = jax.jit(lambda x: 2 * x)
+    gradient = api.grad(lambda x: double(x) * double.value if x > 0 else double(x))
+    outcomes = repeat(lambda: gradient(-W[0]))
+    double.value = 2.0
+    return outcomes + repeat(lambda: gradient(W[0]), setting(double, "value", 5.0))

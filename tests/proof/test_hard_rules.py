@@ -357,3 +357,30 @@ def test_a_users_primitive_in_a_lasting_loop_body(api):
         return (lax.scan(trip, w, length=2)[0] ** 2).sum()
 
     return with_value(api, loss, change=lambda: factor.insert(0, 2.0))
+
+
+def second_derivative_in_a_scope(api, wrap):
+    slopes = [1.0]
+    step, relu = jax.custom_jvp(jnp.sign), jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+    step.defjvp(lambda x, tangents: (step(*x), slopes[0] * tangents[0]))
+    relu.defjvp(lambda x, tangents: (relu(*x), step(*x) * tangents[0]))
+    wrapped = wrap(relu)
+
+    def loss(x):
+        time.time()
+        slopes[0] = 3.0
+        y = wrapped(x)
+        slopes[0] = 1.0
+        return y
+
+    return repeat(lambda: api.grad(api.grad(loss))(W[0]))
+
+
+@case(JAX, installed=JAX)
+def test_a_rule_inside_a_rule_runs_in_time(api):
+    return second_derivative_in_a_scope(api, lambda function: function)
+
+
+@case(JAX, installed=JAX)
+def test_a_rule_inside_a_jitted_rule_runs_in_time(api):
+    return second_derivative_in_a_scope(api, jax.jit)

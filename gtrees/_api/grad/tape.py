@@ -139,6 +139,7 @@ class Tape(_Passage):
         self._known: dict[int, Leaf] = {}
         self._computed = self._elements = 0
         self._has_rules = False
+        self._differentiations: set[int] = set()
         self._context = internals.trace_context()
 
     def add_input(self, tracer: Leaf) -> Leaf:
@@ -148,6 +149,7 @@ class Tape(_Passage):
         level, beneath = internals.look_into(tracer) or (Level.NONE, None)
         if not level:
             self.reason = "an argument is a tracer without a derivative or a batch"
+        self._differentiations |= internals.differentiations_of(tracer)
         self._known[len(self._inputs)] = beneath
         self._inputs.append(tracer)
         return self._new_tracer(tracer.aval, level)
@@ -229,6 +231,9 @@ class Tape(_Passage):
             raise Unsupported(f"it has more than {_MAX_STEPS:,} operations")
         if internals.trace_context() != self._context:
             raise Unsupported("it changes one of JAX's settings")
+        # A rule may call others, which JAX runs now, and the compiled work would only run later.
+        if action.has_rules and len(self._differentiations) > 1:
+            raise Unsupported("it has a derivative rule, and is differentiated more than once")
         operands = (*map(self._number_of, inputs), *map(self._add_constant, constants))
         levels = [x._level if type(x) is TapeTracer else Level.NONE for x in inputs]
         types = (*map(jax.typeof, inputs), *(each.aval for each in constants))

@@ -54,6 +54,16 @@ def look_into(value: Leaf) -> tuple[Level, Leaf] | None:
     return level, value
 
 
+def differentiations_of(value: Leaf) -> set[int]:
+    """Returns the address of each trace that differentiates a transformation's tracer."""
+    found = set()
+    while type(value) in (batching.BatchTracer, ad.JVPTracer, ad.LinearizeTracer):
+        is_batch = type(value) is batching.BatchTracer
+        found |= set() if is_batch else {id(value._trace)}
+        value = value.val if is_batch else value.primal
+    return found
+
+
 def levels_of_outputs(
     run: Callable[..., Sequence[Leaf]], avals: Sequence[Aval], levels: Sequence[Level]
 ) -> list[Level]:
