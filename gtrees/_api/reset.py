@@ -82,6 +82,8 @@ def _finish_work() -> None:
     _drop_executables()
     for device in _started_devices():
         device.wait()
+    # gtrees keeps the client alive, and OpenBLAS may hang if it is unloaded during a call.
+    internals.finish_cpu_work()
 
 
 _ops.set_hooks(

@@ -2,6 +2,7 @@
 
 # pyright: reportPrivateImportUsage=false
 
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -34,6 +35,27 @@ def _private_device(client: Any, role: str) -> Any:
 def has_started_clients() -> bool:
     """Returns whether JAX has started its own clients. Unlike JAX's own test, it takes no lock."""
     return bool(xla_bridge._backends)
+
+
+def finish_cpu_work() -> None:
+    """Waits for what JAX's CPU client is computing, as that client does when it is destroyed."""
+    if (client := xla_bridge._backends.get("cpu")) is None:
+        return
+    # A device runs one thread's calls in order, so an empty call ends after this thread's others.
+    # The calls of other threads are found by their results.
+    empty_calls = [_start_empty_call(device) for device in client.local_devices()]
+    for each in (*empty_calls, *client.live_arrays()):
+        with contextlib.suppress(RuntimeError):  # A call that has failed has ended too.
+            each.block_until_ready()
+
+
+def _start_empty_call(device: Any) -> Any:
+    """Goes round JAX, which would log the compile and keep it in the user's cache."""
+    options = xla_client.CompileOptions()
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+    text, devices = "func.func @main() { return }", xla_client.DeviceList((device,))
+    empty = device.client.compile_and_load(text, devices, options)
+    return empty.execute_sharded([], with_tokens=True).consume_token()
 
 
 def make_inline_cpu_device(single_worker: bool = False) -> Any:

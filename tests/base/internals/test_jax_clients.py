@@ -19,6 +19,13 @@ def test_put_gives_the_sharding_of_a_result():
     assert x.sharding == jax.jit(jnp.sin)(x).sharding == internals.sharding_on(CPU)
 
 
+def test_an_empty_call_ends_after_the_threads_earlier_calls():
+    long = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(x @ x), x))
+    result = long(internals.put(sample(0, 200, 200), CPU))
+    internals.clients._start_empty_call(CPU).block_until_ready()
+    assert result.is_ready()
+
+
 def run_bare(device):
     constant = array(1, 100)
     sharding = internals.sharding_on(device)
