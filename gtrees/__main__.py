@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import _clock, _imports, _quick_imports
+from . import _clock, _imports, _quick_exit, _quick_imports
 
 _USAGE = """usage: python -m gtrees [--report] SCRIPT [ARGUMENT ...]
        python -m gtrees [--report] -m MODULE [ARGUMENT ...]
@@ -48,6 +48,7 @@ def main(arguments: list[str]) -> None:
     if not is_module and not os.path.exists(sys.argv[0]):
         _refuse(f"can't open file {os.path.abspath(sys.argv[0])!r}: No such file or directory")
     _quick_imports.start()
+    _quick_exit.start()
     _install_with_jax()
     if wants_report:
         _report_at_exit()
@@ -108,7 +109,7 @@ class _SamePackage:
 
 
 def _report_at_exit() -> None:
-    """This exit handler is the first, so the report follows all that the program prints."""
+    """This exit handler precedes the program's, so the report follows all that those print."""
     _clock.start()
     process = os.getpid()
     report: Callable[[], object] = _nothing_to_report

@@ -25,6 +25,10 @@ def start() -> None:
     _imports.surround(_context_for)
 
 
+def program_has_frozen_objects() -> bool:
+    return gc.get_freeze_count() >= _FROZEN_BY_PYTHON
+
+
 def _context_for(name: str) -> contextlib.AbstractContextManager[None]:
     is_library = name.partition(".")[0] in _LIBRARIES
     # Another thread could make garbage meanwhile, or fork.
@@ -36,7 +40,7 @@ def _context_for(name: str) -> contextlib.AbstractContextManager[None]:
 def _paused() -> Iterator[None]:
     gc.disable()
     yield
-    if gc.get_count()[0] > _MANY_OBJECTS and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+    if gc.get_count()[0] > _MANY_OBJECTS and not program_has_frozen_objects():
         # This pair moves all objects to the oldest generation without looking at them.
         gc.freeze()
         gc.unfreeze()

@@ -1,0 +1,113 @@
+"""A program ends as it does under `python`, though its last collections may be skipped."""
+
+import pytest
+from checks import run_python
+
+# This exit handler is registered before the command's, so it runs later.
+COMMAND = """
+import atexit, gc, os
+atexit.register(lambda: print(gc.get_freeze_count() > 10_000))
+from gtrees.__main__ import main
+os.chdir(os.environ["FOLDER"])
+main(["script.py"])
+"""
+# JAX's caches and a cycle hold the script's globals, so that only a collection destroys them.
+START = (
+    "import jax, sys\njax.own = [jax.jit(lambda x: -x)]; jax.own.append(jax.own); jax.own[0](1)\n"
+)
+
+DONE = """
+import io, weakref, ctypes, numpy, scipy.linalg
+with open("out", "w") as file:
+    file.write("whole")
+def batches():
+    while True:
+        yield 1
+next(batch := batches())
+text, table, kind = io.StringIO(), weakref.WeakSet([batches]), ctypes.c_int * 7
+weakref.finalize(batches, print, "finalized")
+print("printed", end=" ")
+"""
+UNFINISHED = {
+    "a file": "file = open('out', 'w'); file.write('whole')",
+    "a finalizer": """
+class Log:
+    def __del__(self, open=open):
+        with open("out", "w") as file:
+            file.write("whole")
+log = Log()
+""",
+    "a generator": """
+def batches(open=open):
+    try:
+        yield 1
+    finally:
+        with open("out", "w") as file:
+            file.write("whole")
+next(batch := batches())
+""",
+    "a replaced stdout": "sys.stdout = open('out', 'w'); print('whole', end='')",
+    "a weak reference": "import weakref; ref = weakref.ref(jax, lambda _: None)",
+    "a database": "import sqlite3; base = sqlite3.connect('base')",
+    "an unknown extension": """
+import importlib.machinery as m, importlib.util as u
+module = u.module_from_spec(m.ModuleSpec("video", None))
+module.__spec__.loader = m.ExtensionFileLoader("video", "video.so")
+""",
+    "an HDF5 file": "import h5py; data = h5py.File('data', 'w').create_dataset('x', data=[1])",
+    "a progress bar": "import tqdm; bar = tqdm.tqdm(total=2)",
+}
+
+
+def run(folder, script):
+    (folder / "script.py").write_text(START + script)
+    ended = run_python(COMMAND, FOLDER=str(folder), JAX_PLATFORMS="cpu")
+    assert ended.returncode == 0 and "Exception" not in ended.stderr, ended.stderr
+    return ended.stdout
+
+
+def test_a_program_with_nothing_left_to_do_skips_its_last_collections(tmp_path):
+    assert run(tmp_path, DONE) == "printed finalized\nTrue\n"
+    assert (tmp_path / "out").read_text() == "whole"
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_whatever_may_act_at_exit_is_left_to_python(tmp_path, name):
+    script = UNFINISHED[name]
+    for module in {"h5py", "tqdm", "sqlite3"} & set(script.replace(";", "").split()):
+        pytest.importorskip(module)
+    output = run(tmp_path, script)
+    if name == "a replaced stdout":
+        assert (tmp_path / "out").read_text() == "wholeFalse\n"
+        return
+    assert output == "False\n"
+    if "whole" in script:
+        assert (tmp_path / "out").read_text() == "whole"
+
+
+STILL_COMPUTING = """
+import atexit, threading, time
+def print_whether_idle():
+    before = time.process_time()
+    time.sleep(0.4)
+    print(time.process_time() - before < 0.2)
+atexit.register(print_whether_idle)
+import jax, jax.numpy as jnp, gtrees
+jax.config.update("jax_num_cpu_devices", 2)
+def trip(_, x):
+    return jnp.linalg.cholesky(x @ x.T + jnp.eye(300)) / 20
+factor = jax.jit(lambda x: jax.lax.fori_loop(0, 600, trip, x))
+x, held = jnp.ones((300, 300), device=jax.devices()[1]), []
+"""
+ENDINGS = {
+    "dropped": "factor(x)",
+    "of another thread": "threading.Thread(target=lambda: held.append(factor(x))).start()",
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_exit_waits_for_a_call_that_jax_is_still_computing(name):
+    """Otherwise OpenBLAS would be unloaded in the middle of it, and could hang."""
+    script = STILL_COMPUTING + ENDINGS[name]
+    ended = run_python(script, JAX_PLATFORMS="cpu", OPENBLAS_NUM_THREADS="1")
+    assert (ended.returncode, ended.stdout) == (0, "True\n"), ended.stderr
