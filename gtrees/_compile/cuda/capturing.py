@@ -1,9 +1,11 @@
 """The third stage: from XLA's executable to a launcher. ops/cuda/capture.h has the other half."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from ... import _ops
 from ..._base import internals
@@ -58,7 +60,28 @@ def _catch(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _Caught
     for _ in range(_MAX_ATTEMPTS - 1):
         with contextlib.suppress(RuntimeError, _ops.cuda.Refused):
             return _catch_once(compiled, needs, device)
-    return _catch_once(compiled, needs, device)
+    with _on_other_addresses(compiled, device):
+        return _catch_once(compiled, needs, device)
+
+
+@contextlib.contextmanager
+def _on_other_addresses(compiled: Compiled, device: _ops.Device) -> Iterator[None]:
+    """Occupies the memory that the driver would give to the results and the scratch once more.
+
+    An old address then points into these arrays and passes for a constant. No kernel can truly use
+    it, as XLA never sees them, so they may be freed once the graph is made.
+    """
+    sizes = [nbytes(each.aval) for each in compiled.subgraph.outputs]
+    sizes.append(compiled.program.memory_analysis().temp_size_in_bytes)
+    own = private.beside(device.jax_device)
+    with gate.between_captures():
+        arrays = [internals.put(np.zeros(size, np.uint8), own) for size in sizes * 2 if size]
+    try:
+        yield
+    finally:
+        with gate.between_captures():
+            for array in arrays:
+                array.delete()
 
 
 def _catch_once(compiled: Compiled, needs: hlo.Needs, device: _ops.Device) -> _Caught:
