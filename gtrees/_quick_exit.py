@@ -10,6 +10,7 @@ import dis
 import gc
 import importlib.machinery
 import io
+import itertools
 import re
 import sys
 import types
@@ -57,9 +58,10 @@ def _unfinished() -> Iterator[object]:
     from ._base import internals
 
     objects = gc.get_objects()
-    kinds = set(map(type, objects)) - {internals.TrueArray}
-    tests = {kind: test for kind in kinds if (test := _test_for(kind))}
-    return (x for x in objects if type(x) in tests and not tests[type(x)](x))
+    kinds = list(map(type, objects))
+    tests = {x: test for x in set(kinds) - {internals.TrueArray} if (test := _test_for(x))}
+    suspects = itertools.compress(objects, map(tests.__contains__, kinds))
+    return (x for x in suspects if not tests[type(x)](x))
 
 
 def _test_for(kind: type) -> Callable[[Any], bool] | None:
