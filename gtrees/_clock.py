@@ -52,7 +52,7 @@ def start() -> None:
     _imports.surround(_timing_import)
 
 
-def charge(part: Part, duration: float) -> float:
+def charge(part: Part, duration: float, count: int = 1) -> float:
     """Takes a span that ends now, and charges the part with what no span inside it has taken.
 
     Returns the duration without imports and starting devices, which fall to whoever comes first.
@@ -73,7 +73,7 @@ def charge(part: Part, duration: float) -> float:
     if not _thread.is_own or part is Part.COMPILING:
         part = Part.BACKGROUND if _thread.is_own else part
         seconds[part] += own
-        counts[part] += 1
+        counts[part] += count
     return max(duration - (shared - shared_before), 0)
 
 

@@ -1,8 +1,9 @@
 """Takes a jaxpr through the four stages, unless the cost model prefers a graph."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._base.config import config
 from .._base.types import Device, Jaxpr, Leaf
@@ -15,7 +16,7 @@ from .schedule.steps import Loop
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A kernel that has been loaded on its device."""
+    """A kernel, which is loaded on its device before a program that calls it runs."""
 
     source: source.Source
     key: int
@@ -58,18 +59,30 @@ def kernel_for(jaxpr: Jaxpr, target: Target, may_narrow: bool) -> Kernel:
 
     def judge() -> _Verdict:
         try:
-            verdict = _Verdict(_generate(jaxpr, target.name, target.device, may_narrow))
+            with _refusing_on_errors():
+                verdict = _Verdict(_generate(jaxpr, target.name, target.device, may_narrow))
         except Unsupported as refusal:
             verdict = _Verdict(None, str(refusal), refusal.is_in_loop)
-        except Exception as error:  # The loop can still run as it would without kernels.
-            verdict = _Verdict(None, f"generating it failed: {error!r:.400}", True)
         _recent.append(verdict)
         return verdict
 
     verdict = store.get((key_of_jaxpr(jaxpr), target, may_narrow, config.kernels), judge)
     if verdict.kernel is None:
         raise Unsupported(verdict.reason, verdict.is_in_loop)
+    with _refusing_on_errors():
+        launch.load(verdict.kernel.source, target.device)
     return verdict.kernel
+
+
+@contextlib.contextmanager
+def _refusing_on_errors() -> Iterator[None]:
+    """The loop can still run as it would without kernels."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        raise Unsupported(f"generating it failed: {error!r:.400}", True) from error
 
 
 def _generate(jaxpr: Jaxpr, title: str, device: Device, may_narrow: bool) -> Kernel:
@@ -84,7 +97,7 @@ def _generate(jaxpr: Jaxpr, title: str, device: Device, may_narrow: bool) -> Ker
         module = region.lowered(jaxpr)
         text, summary = kept.made_of(module, (*options, title), write)
     shapes = [each.shape for each in jaxpr.out_avals]
-    return Kernel(text, launch.load(text, device), shapes, summary)
+    return Kernel(text, launch.key_of(text, device), shapes, summary)
 
 
 def _schedule(whole: Region, card: schedule.Card, may_narrow: bool) -> schedule.Schedule:

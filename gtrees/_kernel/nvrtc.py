@@ -12,6 +12,7 @@ from typing import Any
 from .._cache import disk, surroundings, terminal, times
 from .graph import Unsupported
 
+TITLE = "a loop as one kernel"
 _PACKAGES = {13: "nvidia.cu13", 12: "nvidia.cuda_nvrtc"}
 _OPTIONS = ("--std=c++17", "--disable-warnings")
 
@@ -25,7 +26,7 @@ def compile(text: str, architecture: int, driver: int) -> bytes:
     if (code := disk.read(key)) is not None:
         times.add_load(began)
         return code
-    with terminal.announcing("a loop as one kernel"):
+    with terminal.announcing(TITLE):
         code = _compile(library, text, options)
     times.add_compile(began)
     disk.write(key, code)

@@ -18,7 +18,17 @@ from .. import _compile
 from .._base import internals
 from .._base.config import config
 from .._base.stats import Tally
-from .._compile import Program, Shelf, Subgraph, Target, Uncapturable, costs, equations, store
+from .._compile import (
+    Program,
+    Shelf,
+    Subgraph,
+    Target,
+    Uncapturable,
+    costs,
+    deferred,
+    equations,
+    store,
+)
 from .._compile.subgraph import nbytes
 from . import by_capture, by_device, passes
 from .attempt import Attempt, Repeat
@@ -33,7 +43,8 @@ _PLATFORMS_THAT_GAIN = ("gpu",)
 def program_for(subgraph: Subgraph, shelf: Shelf, tally: Tally, may_cut: bool = True) -> Program:
     """Returns a program that is captured, in pieces or plain, compiling it unless it is stored."""
     make = functools.partial(_make, subgraph, shelf, tally.on(subgraph.target.device), may_cut)
-    is_new_here = shelf.note_use(program := store.get((subgraph.key(), may_cut), make))
+    program = store.get((subgraph.key(), may_cut), functools.partial(deferred.making, make))
+    is_new_here = shelf.note_use(program)
     if is_new_here and program.reason is None and subgraph.donated:
         subgraph.warn_of_unusable_donations()
     shelf.executables.update(program.executables())

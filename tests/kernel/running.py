@@ -41,7 +41,8 @@ def run(kernel, leaves, sanitizer=None):
     """Returns all of the kernel's outputs."""
     if not ON_GPU:
         return emulator.run(kernel, leaves, sanitizer)
-    key = launch.load(kernel, jax.devices()[0])
+    key = launch.key_of(kernel, jax.devices()[0])
+    launch.load(kernel, jax.devices()[0])
     inputs = [leaves[each] if isinstance(each, int) else each for each in kernel.inputs]
     call = jax.jit(lambda *x: launch.call(key, x, kernel.outputs, kernel.has_flag))
     return jax.device_get(call(*inputs))

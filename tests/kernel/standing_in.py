@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from gtrees._kernel import launch
 from gtrees._plan import partition
 
-_sources = []
+_sources, _loaded = {}, set()
 # The passes would take a callback for one of the user's, so it hides in a primitive.
 _launch = Primitive("emulated_kernel")
 _launch.multiple_results = True
@@ -22,16 +22,21 @@ _launch.def_abstract_eval(lambda *_, key: [jax.core.ShapedArray(*x) for x in _so
 def _emulate(*inputs, key):
     source = _sources[key]._replace(inputs=range(len(inputs)))
     types = [jax.ShapeDtypeStruct(*each) for each in source.outputs]
-    return jax.pure_callback(lambda *arrays: emulator.run(source, arrays), types, *inputs)
+
+    def run(*arrays):
+        assert key in _loaded
+        return emulator.run(source, arrays)
+
+    return jax.pure_callback(run, types, *inputs)
 
 
 def _lower(context, *inputs, key):
     return mlir.lower_fun(_emulate)(context, *inputs, key=key)
 
 
-def _load(source, _):
-    _sources.append(source)
-    return len(_sources) - 1
+def _compiler(source, device):
+    _sources[launch.key_of(source, device)] = source
+    return bytes
 
 
 mlir.register_lowering(_launch, _lower)
@@ -47,5 +52,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(partition, "_makes_graphs", lambda _: True)
     monkeypatch.setattr(partition, "_PLATFORMS_THAT_GAIN", ("gpu", "cpu"))
     monkeypatch.setattr(launch, "card_of", card_of)
-    monkeypatch.setattr(launch, "load", _load)
+    monkeypatch.setattr(launch, "_compiler", _compiler)
+    monkeypatch.setattr(launch, "_load_code", lambda *_: None)
+    monkeypatch.setattr(launch, "_loaded", _loaded)
     monkeypatch.setattr(launch, "call", lambda key, inputs, *_: _launch.bind(*inputs, key=key))

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 
 import diffrax
 import equinox as eqx
@@ -15,7 +16,8 @@ from checks import assert_replayed, assert_same, both, run_python, sample
 from jax import lax
 
 import gtrees
-from gtrees._kernel import generator, kept, nvrtc, region
+from gtrees._kernel import Unsupported, generator, kept, launch, nvrtc, region
+from gtrees._plan import partition
 from gtrees._plan.passes import kernels
 
 
@@ -216,6 +218,47 @@ def test_without_nvrtc_loops_run_as_graphs(monkeypatch):
     monkeypatch.setattr(nvrtc, "_load", lambda _: None)
     told = agreed(relax, [sample(0, 9), 50], kernels=0)
     assert "NVRTC is missing" in told and "1 loop on the GPU" in told
+
+
+def test_a_kernel_is_compiled_while_xla_compiles_the_rest(monkeypatch):
+    compiler, capture = launch._compiler, partition._capture_or_cut
+    has_come_to_xla, waits = threading.Event(), []
+
+    def late(*arguments):
+        compile = compiler(*arguments)
+        return lambda: waits.append(has_come_to_xla.wait(60)) or compile()
+
+    monkeypatch.setattr(launch, "_compiler", late)
+    monkeypatch.setattr(
+        partition, "_capture_or_cut", lambda *x: has_come_to_xla.set() or capture(*x)
+    )
+    agreed(lambda x: relax(x, 71), [sample(0, 13)])
+    assert waits == [True]
+
+
+@pytest.mark.parametrize("stage", ["_compiler", "_load_code"])
+def test_a_kernel_that_fails_late_leaves_its_loop_to_the_graph(monkeypatch, stage):
+    working = getattr(launch, stage)
+
+    def fail():
+        raise Unsupported("it is too large", is_in_loop=True)
+
+    def failing(*arguments):
+        (source,) = (each for each in arguments if hasattr(each, "text"))
+        if "sinf(" not in source.text.partition(f" {source.name}(")[2]:
+            return working(*arguments)
+        if stage == "_load_code":
+            fail()
+        working(*arguments)
+        return fail
+
+    def function(x):
+        x = lax.zeta(abs(relax(x, 73)) + 2, 1.0)  # No kernel can hold this, so there are two.
+        return lax.fori_loop(0, 73, lambda _, x: jnp.sin(x[::-1]) + x / 2, x)
+
+    monkeypatch.setattr(launch, stage, failing)
+    told = agreed(function, [sample(0, len(stage))], kernels=1)
+    assert "is not one kernel: it is too large" in told
 
 
 def test_a_kernel_runs_in_a_graphs_loop_between_pieces_and_under_jax_jit():

@@ -12,7 +12,7 @@ import numpy as np
 from ... import _ops
 from ..._base import internals
 from ..._base.stats import Tally
-from .. import background, equations
+from .. import background, deferred, equations
 from ..launcher import Capture
 from ..subgraph import Subgraph, Uncapturable
 from . import capturing, compiling, frees, hlo, lowering, private
@@ -74,6 +74,8 @@ def compile(subgraph: Subgraph, device: _ops.Device, tally: Tally) -> Capture:
             lambda: lowering.lower(subgraph, private.beside(device.jax_device)),
             compiling.compile,
         )
-        return capturing.capture(compiling.mended(first, tally), device)
+        compiled = compiling.mended(first, tally)
+        deferred.finish()
+        return capturing.capture(compiled, device)
     except (_ops.cuda.Refused, RuntimeError, MemoryError) as error:
         raise Uncapturable(f"capturing it failed: {error}") from error
