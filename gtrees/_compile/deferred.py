@@ -16,6 +16,8 @@ class _Failed(Exception):
 
 
 class _Current(threading.local):
+    """The program that this thread is making."""
+
     is_making = False
     actions: list[Callable[[], None]] | None = None
     """These have been put off. It is None where nothing may be."""
