@@ -28,6 +28,7 @@ _ONLY_FREE_MEMORY = re.compile(
 )
 # These parts of the standard library write as they close, and tell nobody.
 _DATABASES = ("_dbm", "_gdbm")
+_CONNECTION = ("sqlite3", "Connection")
 # The callbacks that these modules give to weak references only drop an entry from a table.
 _KEEPERS_OF_TABLES = ("weakref", "_weakrefset", "logging", "jax", "gtrees")
 # Python, nanobind and ctypes keep their own tables with callbacks of these types.
@@ -42,6 +43,9 @@ def start() -> None:
 def _freeze_if_safe() -> None:
     # Objects that are frozen already are not listed.
     if "jax" not in sys.modules or gc.get_debug() or _quick_imports.program_has_frozen_objects():
+        return
+    # Another thread may still open a file, and fails if the list holds a tuple that it is filling.
+    if len(sys._current_frames()) > 1:
         return
     with contextlib.suppress(Exception):  # What cannot be looked at is left to Python.
         if not _has_open_hdf5_file() and next(_unfinished(), None) is None:
@@ -66,14 +70,20 @@ def _unfinished() -> Iterator[object]:
 
 def _test_for(kind: type) -> Callable[[Any], bool] | None:
     """Returns what tells whether an instance has nothing left to do, unless none ever has."""
-    owner = next((each for each in kind.__mro__ if "__del__" in vars(each)), None)
+    # Python 3.11 closes a connection without a `__del__`.
+    acting = (x for x in kind.__mro__ if "__del__" in vars(x) or _name(x) == _CONNECTION)
+    owner = next(acting, None)
     if owner is None and issubclass(kind, types.ModuleType):
         return _has_no_type_that_acts
     if owner is None:
         return _has_no_callback_that_acts if issubclass(kind, _WEAK_TYPES) else None
     if issubclass(kind, io.IOBase) and kind.__module__ == "_io":
         return _is_done_with_file
-    return _TESTS.get((owner.__module__.partition(".")[0], owner.__name__), lambda _: False)
+    return _TESTS.get(_name(owner), lambda _: False)
+
+
+def _name(kind: type) -> tuple[str, str]:
+    return str(getattr(kind, "__module__", "")).partition(".")[0], kind.__name__
 
 
 def _has_no_type_that_acts(module: types.ModuleType) -> bool:

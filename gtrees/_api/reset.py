@@ -79,11 +79,11 @@ def _finish_work() -> None:
     if forks.is_stranded():
         return  # The threads and the queues were the parent's.
     _ops.hold_back_other_threads()
+    # gtrees keeps the client alive, and OpenBLAS may hang if it is unloaded during a call.
+    internals.finish_cpu_work()
     _drop_executables()
     for device in _started_devices():
         device.wait()
-    # gtrees keeps the client alive, and OpenBLAS may hang if it is unloaded during a call.
-    internals.finish_cpu_work()
 
 
 _ops.set_hooks(

@@ -67,11 +67,15 @@ def kernel_for(jaxpr: Jaxpr, target: Target, may_narrow: bool) -> Kernel:
         return verdict
 
     verdict = store.get((key_of_jaxpr(jaxpr), target, may_narrow, config.kernels), judge)
-    if verdict.kernel is None:
+    if (kernel := verdict.kernel) is None:
         raise Unsupported(verdict.reason, verdict.is_in_loop)
-    with _refusing_on_errors():
-        launch.load(verdict.kernel.source, target.device)
-    return verdict.kernel
+    try:
+        with _refusing_on_errors():
+            launch.load(kernel.source, target.device)
+    except Unsupported as refusal:
+        verdict.reason, verdict.is_in_loop, verdict.kernel = str(refusal), refusal.is_in_loop, None
+        raise
+    return kernel
 
 
 @contextlib.contextmanager

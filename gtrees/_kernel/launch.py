@@ -27,7 +27,7 @@ MOST_KERNELS = 4096
 _MOST_LOCAL_BYTES = 2048
 
 _loaded: set[int] = set()
-# These kernels are being compiled, or have been and are not loaded.
+# A compile stays here until its kernel is loaded, or its failure has refused the loop.
 _compiles: dict[int, Future[bytes]] = {}
 
 
@@ -59,12 +59,15 @@ def load(source: Source, device: Device) -> None:
             future = _compiles.get(key)
             _load_code(key, compile() if future is None else _wait_for(future), source, device)
             _loaded.add(key)
-            _compiles.pop(key, None)
+        _compiles.pop(key, None)
 
     if deferred.is_allowed():
         deferred.put_off(finish)
-    else:
+        return
+    try:
         finish()
+    finally:
+        _compiles.pop(key, None)
 
 
 def _compiler(source: Source, device: Device) -> Callable[[], bytes]:

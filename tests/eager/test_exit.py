@@ -55,6 +55,7 @@ module = u.module_from_spec(m.ModuleSpec("video", None))
 module.__spec__.loader = m.ExtensionFileLoader("video", "video.so")
 """,
     "an HDF5 file": "import h5py; data = h5py.File('data', 'w').create_dataset('x', data=[1])",
+    "a thread": "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
     "a progress bar": "import tqdm; bar = tqdm.tqdm(total=2)",
 }
 
@@ -111,3 +112,20 @@ def test_exit_waits_for_a_call_that_jax_is_still_computing(name):
     script = STILL_COMPUTING + ENDINGS[name]
     ended = run_python(script, JAX_PLATFORMS="cpu", OPENBLAS_NUM_THREADS="1")
     assert (ended.returncode, ended.stdout) == (0, "True\n"), ended.stderr
+
+
+WAITING_FOR_EVER = """
+import threading, jax, jax.numpy as jnp, gtrees
+has_begun, held = threading.Event(), []
+def wait(x):
+    has_begun.set()
+    threading.Event().wait()
+call = jax.jit(lambda x: jax.pure_callback(wait, x, x @ x))
+threading.Thread(target=lambda: held.append(call(jnp.ones((500, 500)))), daemon=True).start()
+has_begun.wait()
+"""
+
+
+def test_exit_does_not_wait_for_a_daemons_callback():
+    ended = run_python(WAITING_FOR_EVER, JAX_PLATFORMS="cpu")
+    assert ended.returncode == 0, ended.stderr

@@ -259,6 +259,9 @@ def test_a_kernel_that_fails_late_leaves_its_loop_to_the_graph(monkeypatch, stag
     monkeypatch.setattr(launch, stage, failing)
     told = agreed(function, [sample(0, len(stage))], kernels=1)
     assert "is not one kernel: it is too large" in told
+    monkeypatch.setattr(launch, stage, working)
+    gtrees.reset()
+    agreed(function, [sample(0, len(stage))], kernels=2)
 
 
 def test_a_kernel_runs_in_a_graphs_loop_between_pieces_and_under_jax_jit():

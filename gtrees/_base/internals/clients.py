@@ -8,7 +8,7 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -42,20 +42,29 @@ def finish_cpu_work() -> None:
     if (client := xla_bridge._backends.get("cpu")) is None:
         return
     # A device runs one thread's calls in order, so an empty call ends after this thread's others.
-    # The calls of other threads are found by their results.
-    empty_calls = [_start_empty_call(device) for device in client.local_devices()]
-    for each in (*empty_calls, *client.live_arrays()):
+    used = {device for each in client.live_executables() for device in each.local_devices()}
+    awaited = list(_start_empty_calls(list(used)))
+    # The calls of other threads are found by their results. One that still runs is a daemon or a
+    # callback, for which Python does not wait either.
+    awaited += client.live_arrays() if len(sys._current_frames()) == 1 else ()
+    for each in awaited:
         with contextlib.suppress(RuntimeError):  # A call that has failed has ended too.
             each.block_until_ready()
 
 
-def _start_empty_call(device: Any) -> Any:
+def _start_empty_calls(devices: list[Any]) -> Iterator[Any]:
     """Goes round JAX, which would log the compile and keep it in the user's cache."""
-    options = xla_client.CompileOptions()
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
-    text, devices = "func.func @main() { return }", xla_client.DeviceList((device,))
-    empty = device.client.compile_and_load(text, devices, options)
-    return empty.execute_sharded([], with_tokens=True).consume_token()
+    data = None
+    for device in devices:
+        client, options = device.client, xla_client.CompileOptions()
+        options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
+        place = xla_client.DeviceList((device,)), options
+        if data is None:
+            empty = client.compile_and_load("func.func @main() { return }", *place)
+            data = empty.serialize()
+        else:
+            empty = client.deserialize_executable(data, *place)
+        yield empty.execute_sharded([], with_tokens=True).consume_token()
 
 
 def make_inline_cpu_device(single_worker: bool = False) -> Any:

@@ -22,7 +22,8 @@ def test_put_gives_the_sharding_of_a_result():
 def test_an_empty_call_ends_after_the_threads_earlier_calls():
     long = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(x @ x), x))
     result = long(internals.put(sample(0, 200, 200), CPU))
-    internals.clients._start_empty_call(CPU).block_until_ready()
+    _, second = internals.clients._start_empty_calls([jax.devices("cpu")[0], CPU])
+    second.block_until_ready()
     assert result.is_ready()
 
 
