@@ -1,15 +1,21 @@
 """A faster `jax.jit` for programs that make many small calls."""
 
-import pkgutil as _pkgutil
 import sys as _sys
-
-# In the root of a clone this folder hides the installed package, which has the compiled extension.
-__path__ = _pkgutil.extend_path(__path__, __name__)
 
 # `python -m gtrees` comes through here before the script, which must be the first to import JAX.
 # While Python looks for the module, its name is the last word before the script's arguments.
 _word = _sys.orig_argv[-len(_sys.argv) :][:1]
 _is_starting_command = _sys.argv[:1] == ["-m"] and _word in (["gtrees"], ["-mgtrees"])
+
+if _is_starting_command:
+    from . import _hash_seed
+
+    _hash_seed.pin()  # It may restart Python, so nothing slow comes before it.
+
+import pkgutil as _pkgutil  # noqa: E402
+
+# In the root of a clone this folder hides the installed package, which has the compiled extension.
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 if not _is_starting_command:
     from . import _pickles  # noqa: F401

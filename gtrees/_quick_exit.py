@@ -13,6 +13,7 @@ import io
 import itertools
 import re
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ _CONNECTION = ("sqlite3", "Connection")
 _KEEPERS_OF_TABLES = ("weakref", "_weakrefset", "logging", "jax", "gtrees")
 # Python, nanobind and ctypes keep their own tables with callbacks of these types.
 _COMPILED_CALLBACKS = ("builtin_function_or_method", "nb_func", "DictRemover")
+_MONITOR_SECONDS = 0.05
 
 
 def start() -> None:
@@ -44,12 +46,17 @@ def _freeze_if_safe() -> None:
     # Objects that are frozen already are not listed.
     if "jax" not in sys.modules or gc.get_debug() or _quick_imports.program_has_frozen_objects():
         return
-    # Another thread may still open a file, and fails if the list holds a tuple that it is filling.
-    if len(sys._current_frames()) > 1:
-        return
     with contextlib.suppress(Exception):  # What cannot be looked at is left to Python.
-        if not _has_open_hdf5_file() and next(_unfinished(), None) is None:
+        if _is_last_thread() and not _has_open_hdf5_file() and next(_unfinished(), None) is None:
             gc.freeze()
+
+
+def _is_last_thread() -> bool:
+    """Another may still open a file, and fails if our list holds a tuple that it is filling."""
+    for thread in threading.enumerate():
+        if type(thread).__name__ == "TMonitor":  # tqdm has told it to end, without waiting.
+            thread.join(_MONITOR_SECONDS)
+    return len(sys._current_frames()) == 1
 
 
 def _has_open_hdf5_file() -> bool:

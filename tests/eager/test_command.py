@@ -106,6 +106,33 @@ def test_only_the_import_of_a_library_pauses_the_collector(tmp_path):
     assert (status, output.split()) == (0, [*["True"] * 6, "False"]), errors
 
 
+SEEDED = """
+import os, subprocess, sys
+own = "import os; print(hash('a'), os.environ.get('PYTHONHASHSEED'), flush=True)"
+exec(own)
+subprocess.run([sys.executable, "-c", own])
+print(input(), sys.argv[1:], sys.flags.optimize)
+"""
+
+
+def test_each_run_has_the_same_order_in_its_sets(tmp_path, monkeypatch):
+    def run():
+        status, output, errors = python(tmp_path, "-O", "-mgtrees", "sets.py", "a b", typed="typed")
+        *hashes, rest = output.splitlines()
+        assert (status, rest) == (0, "typed ['a b'] 1"), errors
+        return hashes
+
+    (tmp_path / "sets.py").write_text(SEEDED)
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    (first, child), (second, other_child) = run(), run()
+    assert first == second and first.endswith(" None") and child != other_child
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    chosen, child = run()
+    assert chosen == child != first and chosen.endswith(" 7")
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    assert run()[0] != run()[0]
+
+
 def test_a_package_that_is_run_may_import_gtrees(tmp_path):
     (tmp_path / "train").mkdir()
     (tmp_path / "train" / "__init__.py").write_text("import gtrees; print(gtrees.stats().calls)")

@@ -17,6 +17,10 @@ START = (
 )
 
 DONE = """
+import contextlib
+with contextlib.suppress(ImportError):
+    import tqdm
+    list(bar := tqdm.trange(2))
 import io, weakref, ctypes, numpy, scipy.linalg
 with open("out", "w") as file:
     file.write("whole")

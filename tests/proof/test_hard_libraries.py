@@ -13,9 +13,17 @@ import pytest
 from cases import PROVED, TAPED, W, case, module_with, repeat, setting, with_value
 from jax import lax
 
+from gtrees._base.libraries import flax_trials
+
 eqx = pytest.importorskip("equinox")
 flax = pytest.importorskip("flax")
 nn = pytest.importorskip("flax.linen")
+
+
+@pytest.fixture(autouse=True)
+def with_flax_tried():
+    """A trial is made once, and would fail for good under one of these tests' patches."""
+    assert flax_trials.purity_of("flax.linen").holds()
 
 
 @case(PROVED)
