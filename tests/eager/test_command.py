@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -131,6 +132,60 @@ def test_each_run_has_the_same_order_in_its_sets(tmp_path, monkeypatch):
     assert chosen == child != first and chosen.endswith(" 7")
     monkeypatch.setenv("PYTHONHASHSEED", "random")
     assert run()[0] != run()[0]
+
+
+STARTED = """
+import os, sys
+print(b"PYTHONHASHSEED=" in open("/proc/self/environ", "rb").read(), sys.flags.utf8_mode, end="")
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Runs a line of shell with a copy of the command, and says how the script was started."""
+    package = Path(gtrees.__file__).parent
+    (tmp_path / "gtrees").mkdir()
+    for source in package.glob("*.py"):
+        shutil.copy(source, tmp_path / "gtrees")
+    (tmp_path / "started.py").write_text(STARTED)
+
+    def run(line):
+        environment = {"PATH": os.defpath, "PYTHON": sys.executable}
+        command = ["bash", "-c", f"{line} -m gtrees started.py"]
+        return subprocess.check_output(
+            command, cwd=tmp_path, env=environment, text=True, timeout=60
+        )
+
+    return run
+
+
+def test_a_restart_keeps_utf8_mode_where_no_locale_is_set(start):
+    assert start("$PYTHON") == "True 1"
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["LD_PRELOAD=libm.so.6 $PYTHON", "$PYTHON -E", "PYTHONEXECUTABLE=/missing $PYTHON"],
+)
+def test_an_unusual_start_is_not_repeated(start, line):
+    assert start(line) == "False 1"
+
+
+def test_a_profiler_further_up_prevents_the_restart(start, tmp_path):
+    (tmp_path / "py-spy").symlink_to(shutil.which("bash"))
+    assert start("""./py-spy -c '"$@"; true' - timeout 60 $PYTHON""") == "False 1"
+
+
+def test_start_up_code_runs_once(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('hook', flush=True)")
+    assert start("PYTHONPATH=. $PYTHON") == "hook\nFalse 1"
+
+
+def test_the_seed_outlasts_another_link_to_the_package(start, tmp_path):
+    (tmp_path / "started.py").write_text("print(hash('a'))")
+    first = start("$PYTHON")
+    (tmp_path / "link").hardlink_to(tmp_path / "gtrees" / "_hash_seed.py")
+    assert start("$PYTHON") == first
 
 
 def test_a_package_that_is_run_may_import_gtrees(tmp_path):
