@@ -1,0 +1,58 @@
+"""Times a whole run that is nothing but set-up: a deep Flax model's `init` and one eager pass.
+
+It is gtrees' worst case, as its operations get hot just before it ends.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 9
+PROGRAM = """
+import flax.linen as nn, jax, numpy as np
+
+class Encoder(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(40):
+            x = nn.LayerNorm()(x + nn.MultiHeadDotProductAttention(num_heads=2)(x))
+            wide = nn.gelu(nn.Dense(96)(x))
+            x = nn.LayerNorm()(x + nn.Dense(24)(wide))
+        return x
+
+x = np.random.default_rng(0).normal(size=(3, 10, 24)).astype(np.float32)
+print(float(Encoder().apply(Encoder().init(jax.random.key(1), x), x)[0, 0, 0]))
+"""
+
+
+def one_round() -> list[float]:
+    """Returns the seconds under `python`, and then those of gtrees' first and second runs."""
+    seconds, results = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "encoder.py")
+        script.write_text(PROGRAM)
+        variables = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+        variables["GTREES_CACHE_DIR"] = str(Path(folder, "cache"))
+        for runner in ([], ["-m", "gtrees"], ["-m", "gtrees"]):
+            began = time.perf_counter()
+            results.append(
+                float(subprocess.check_output([sys.executable, *runner, script], env=variables))
+            )
+            seconds.append(time.perf_counter() - began)
+    if max(results) - min(results) > 1e-2:
+        sys.exit(f"The results differ: {results}")
+    return seconds
+
+
+def main() -> None:
+    rounds = [one_round() for _ in range(ROUNDS)]
+    theirs, first, second = map(statistics.median, zip(*rounds, strict=True))
+    print(f"JAX {theirs:.1f} s, first run {theirs / first:.2f}x, second run {theirs / second:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
