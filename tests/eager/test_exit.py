@@ -107,6 +107,11 @@ x, held = jnp.ones((300, 300), device=jax.devices()[1]), []
 ENDINGS = {
     "dropped": "factor(x)",
     "of another thread": "threading.Thread(target=lambda: held.append(factor(x))).start()",
+    "dropped by another thread": "threading.Thread(target=factor, args=[x]).start()",
+    "of another thread, beside a daemon": (
+        "threading.Thread(target=time.sleep, args=[600], daemon=True).start()\n"
+        "threading.Thread(target=lambda: held.append(factor(x))).start()"
+    ),
 }
 
 

@@ -8,13 +8,14 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax._src import xla_bridge
 
 from ..types import Device
+from . import streams
 from .arrays import copy_to_device, plain_aval
 from .classes import SingleDeviceSharding, xla_client
 
@@ -41,18 +42,17 @@ def finish_cpu_work() -> None:
     """Waits for what JAX's CPU client is computing, as that client does when it is destroyed."""
     if (client := xla_bridge._backends.get("cpu")) is None:
         return
-    # A device runs one thread's calls in order, so an empty call ends after this thread's others.
     used = {device for each in client.live_executables() for device in each.local_devices()}
-    awaited = list(_start_empty_calls(list(used)))
-    # The calls of other threads are found by their results. One that still runs is a daemon or a
-    # callback, for which Python does not wait either.
+    # A thread that still runs is a daemon or a callback, for which Python does not wait either.
+    awaited = list(_start_empty_calls(list(used), streams.of_ended_threads()))
+    # The calls of a thread that began before gtrees was imported are found by their results.
     awaited += client.live_arrays() if len(sys._current_frames()) == 1 else ()
     for each in awaited:
         with contextlib.suppress(RuntimeError):  # A call that has failed has ended too.
             each.block_until_ready()
 
 
-def _start_empty_calls(devices: list[Any]) -> Iterator[Any]:
+def _start_empty_calls(devices: list[Any], others: Sequence[int] = ()) -> Iterator[Any]:
     """Goes round JAX, which would log the compile and keep it in the user's cache."""
     data = None
     for device in devices:
@@ -64,7 +64,11 @@ def _start_empty_calls(devices: list[Any]) -> Iterator[Any]:
             data = empty.serialize()
         else:
             empty = client.deserialize_executable(data, *place)
-        yield empty.execute_sharded([], with_tokens=True).consume_token()
+        # An empty call ends after the earlier calls of its stream. Stream 0 is this thread's own.
+        for stream in (0, *others):
+            with xla_client.execution_stream_id(stream):
+                call = empty.execute_sharded([], with_tokens=True).consume_token()
+            yield call
 
 
 def make_inline_cpu_device(single_worker: bool = False) -> Any:

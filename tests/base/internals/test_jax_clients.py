@@ -1,6 +1,7 @@
 """Pins what gtrees assumes of XLA's clients and executables."""
 
 import os
+import threading
 
 import jax
 import jax.extend.core
@@ -25,6 +26,17 @@ def test_an_empty_call_ends_after_the_threads_earlier_calls():
     _, second = internals.clients._start_empty_calls([jax.devices("cpu")[0], CPU])
     second.block_until_ready()
     assert result.is_ready()
+
+
+def test_the_stream_of_an_ended_thread_is_known():
+    long = jax.jit(lambda x: jax.lax.fori_loop(0, 2000, lambda _, x: jnp.tanh(x @ x), x))
+    x, results = internals.put(sample(0, 200, 200), CPU), []
+    thread = threading.Thread(target=lambda: results.append(long(x)))
+    thread.start()
+    thread.join()
+    for call in internals.clients._start_empty_calls([CPU], internals.streams.of_ended_threads()):
+        call.block_until_ready()
+    assert results[0].is_ready()
 
 
 def run_bare(device):
