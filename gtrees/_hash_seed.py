@@ -39,7 +39,7 @@ def _is_ordinary_start(environment: dict[bytes, bytes]) -> bool:
     """Returns whether a second start would take the seed and otherwise be just like the first."""
     # The user's start-up code would run twice. Debian's, in the standard library, is harmless.
     hooks = [sys.modules.get(name) for name in ("sitecustomize", "usercustomize")]
-    folders = {os.path.dirname(hook.__file__ or "") for hook in hooks if hook}
+    folders = {os.path.dirname(vars(hook).get("__file__") or "") for hook in hooks if hook}
     return (
         not sys.flags.ignore_environment
         and folders <= {os.path.dirname(os.__file__)}

@@ -1,15 +1,16 @@
 """Times a whole run that is nothing but set-up: a deep Flax model's `init` and one eager pass.
 
-It is gtrees' worst case, as its operations get hot just before it ends.
+gtrees loses there, as the operations get hot just before the run ends.
 """
 
-import os
+import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from unchanged import GTREES, JAX, Program
 
 ROUNDS = 9
 PROGRAM = """
@@ -35,14 +36,12 @@ def one_round() -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "encoder.py")
         script.write_text(PROGRAM)
-        variables = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
-        variables["GTREES_CACHE_DIR"] = str(Path(folder, "cache"))
-        for runner in ([], ["-m", "gtrees"], ["-m", "gtrees"]):
+        program = Program(script, argparse.Namespace(steps=None, jobs=1, timeout=180), Path(folder))
+        for runner in (JAX, GTREES, GTREES):
             began = time.perf_counter()
-            results.append(
-                float(subprocess.check_output([sys.executable, *runner, script], env=variables))
-            )
+            output, _ = program.start(runner, GTREES_CACHE_DIR=str(Path(folder, "cache")))
             seconds.append(time.perf_counter() - began)
+            results.append(float(output))
     if max(results) - min(results) > 1e-2:
         sys.exit(f"The results differ: {results}")
     return seconds
