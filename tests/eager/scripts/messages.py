@@ -46,7 +46,7 @@ def warn_on_another_thread():
             time.sleep(1e-4)
 
     with warnings.catch_warnings(record=True, action="always") as heard:
-        thread = threading.Thread(target=complain)
+        thread = threading.Thread(target=complain, daemon=True)
         thread.start()
         for size in range(4, 8):
             for _ in heating():

@@ -17,7 +17,8 @@ def heating(steps=250):
             sys.modules["gtrees._eager.operation"].forget()
     for step in range(steps):
         for thread in threading.enumerate() if step >= steps // 2 else ():
-            if thread.name.startswith("gtrees compiles"):
+            # The list may hold a thread that another is still starting, which cannot be joined yet.
+            if thread.name.startswith("gtrees compiles") and thread.is_alive():
                 thread.join()
         yield step
 
