@@ -79,9 +79,12 @@ TOO_MUCH_ARITHMETIC = "its arithmetic outweighs the cost of a call, so jax.jit i
 # The estimates are rough, so pieces may cost at most this fraction of the whole under `jax.jit`.
 PIECES_WORTH_IT = 0.8
 
-# A kind of eager operation is hot once JAX has spent as long on it as a compile takes. No single
-# call counts for more than its share of the fewest calls, as it may have compiled or waited.
+# A kind of eager operation is hot once JAX has spent as long on it as a compile takes.
 HOT_SECONDS = 20e-3
+HOT_CALLS = 200
+# One that needs fewer calls for that, such as `softmax`, consists of many primitives, and takes
+# about this many times as long to trace, lower and compile.
+_DEAR_COMPILES = 5
 FEWEST_HOT_CALLS = 20
 # A transformation outside `jit` is taken over after this many calls at the least. JAX takes about
 # this much less time to transform an operation than XLA takes to compile it.
@@ -147,6 +150,11 @@ _MOST_SCANNED_AT_ONCE = 8
 _SHORTEST_LONG_SCAN = 32
 _MOST_BYTES_COPIED = 64 << 20
 _MOST_UNROLLED_OPERATIONS = 4096
+
+
+def hot_marks() -> tuple[tuple[int, float], tuple[int, float]]:
+    """Returns the two pairs of calls and seconds, either of which makes an eager operation hot."""
+    return (FEWEST_HOT_CALLS, _DEAR_COMPILES * HOT_SECONDS), (HOT_CALLS, HOT_SECONDS)
 
 
 def pays(seconds: float, longest_compile: float) -> bool:

@@ -74,11 +74,7 @@ def serves_module(name: object) -> bool:
 def forget() -> None:
     """Makes every operation cold."""
     _ops.configure_operations(
-        costs.HOT_SECONDS,
-        costs.FEWEST_HOT_CALLS,
-        config.max_executables,
-        serves_module,
-        list(internals.EAGER_SETTINGS),
+        *costs.hot_marks(), config.max_executables, serves_module, list(internals.EAGER_SETTINGS)
     )
 
 

@@ -496,8 +496,10 @@ class Operation:
 
     def __init__(self, original: Any, is_method: bool, binds: bool) -> None: ...
 
-def configure_operations(hot_seconds: float, fewest_calls: int, limit: int, serves_module: Any, settings: Sequence[object]) -> None:
-    """It also forgets every kind of call."""
+def configure_operations(few_calls: tuple[int, float], many_calls: tuple[int, float], limit: int, serves_module: Any, settings: Sequence[object]) -> None:
+    """
+    Takes two marks, each as calls and seconds. It also forgets every kind of call.
+    """
 
 def stop_operations() -> None:
     """

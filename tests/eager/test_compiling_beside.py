@@ -33,19 +33,22 @@ def first_launch(call, most):
 
 
 def test_a_dear_operation_is_hot_after_the_fewest_calls():
-    slow = operation.Operation(lambda x: time.sleep(0.002) or -x, jnp.negative, name="slow")
+    slow = operation.Operation(lambda x: time.sleep(0.006) or -x, jnp.negative, name="slow")
     x = jnp.asarray(sample(0, 3))
-    assert first_launch(lambda: slow(x), 50) in range(21, 24)
+    assert first_launch(lambda: slow(x), 50) in range(22, 25)
     assert_same(slow(x), -sample(0, 3))
 
 
-def test_a_cheap_operation_stays_cold(monkeypatch):
-    monkeypatch.setattr(costs, "HOT_SECONDS", 3600)
-    operation.forget()
+@pytest.mark.parametrize(
+    ("few", "many", "hot_call"),
+    [((5, 0), (30, 0), 5), ((5, 3600), (30, 0), 30), ((5, 3600), (30, 3600), None)],
+)
+def test_an_operation_is_hot_at_the_first_mark_that_it_passes(monkeypatch, few, many, hot_call):
+    monkeypatch.setattr(costs, "hot_marks", lambda: (few, many))
     x = pooled(sample(0, 3))
-    assert first_launch(lambda: x * 2, 1000) is None
-    monkeypatch.undo()
-    operation.forget()
+    with hot_at(5):
+        assert first_launch(lambda: x * 2, 300) == hot_call
+        assert_same(x * 2, sample(0, 3) * 2)
 
 
 @pytest.mark.parametrize(

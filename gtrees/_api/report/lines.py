@@ -11,8 +11,8 @@ from .places import Place
 _MAX_ENTRIES = 2048
 # Finding a line takes microseconds. So past this many events, only a sample of them is looked at,
 # which gets thinner until it has about one in 128.
-_EVENTS_COUNTED_EXACTLY = 1000
-_PICKS_PER_WIDENING = 16
+_EVENTS_COUNTED_EXACTLY = 250
+_PICKS_PER_WIDENING = 4
 _WIDEST_GAP = 256
 # It ranks the calls that were not timed against compiles, which always are.
 _USUAL_CALL_SECONDS = 20e-6

@@ -1,11 +1,14 @@
 #include "python/call/operation.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <memory>
 #include <numeric>
+#include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include "core/hash.h"
 #include "python/array/array.h"
@@ -34,6 +37,16 @@ struct Kind {
   nb::object refusal;  // Why its calls stay with JAX.
   nb::dict notes;      // These two belong to the hooks.
   nb::list begun;
+};
+
+// A kind has passed a mark once it has had as many calls, and JAX has spent as long on them.
+struct Mark {
+  bool is_passed_by(const Kind& kind) const {
+    return kind.calls >= calls && kind.seconds >= seconds;
+  }
+
+  uint64_t calls = 1;
+  double seconds = 0;
 };
 
 // Why a call goes to JAX. The hook `left_to_jax` lists the words.
@@ -70,8 +83,8 @@ class Table {
   void clear() { const auto dropped = std::exchange(kinds_, {}); }
   size_t size() const { return kinds_.size(); }
 
-  double hot_seconds = 0;
-  uint64_t fewest_calls = 1;
+  Mark few_calls;  // A kind is hot once it has passed either of these two.
+  Mark many_calls;
   uint64_t misses_to_skip = 0;  // Before the hook `left_to_jax` hears of the next.
   size_t limit = 0;
   bool is_stopped = false;
@@ -141,9 +154,10 @@ struct Operation {
     const Stopwatch stopwatch;
     nb::object results = leave_to_jax(args, kwargs);
     const double seconds = stopwatch.seconds();
-    if (miss.kind) {
-      const double share = table().hot_seconds / static_cast<double>(table().fewest_calls);
-      miss.kind->seconds += std::min(seconds, share);
+    // The first call has usually compiled, and any other may have waited for earlier work.
+    if (miss.kind && miss.kind->calls > 1) {
+      const Mark& few = table().few_calls;
+      miss.kind->seconds += std::min(seconds, few.seconds / static_cast<double>(few.calls));
     }
     if (ExitGuard::nesting() > 1) return results;
     if (table().misses_to_skip == 0) {
@@ -207,13 +221,14 @@ struct Operation {
   static void count_call(nb::handle self, nb::handle args, nb::handle kwargs, Kind& kind,
                          uint64_t fixed) {
     if (kind.is_decided) return;
-    if (++kind.calls < table().fewest_calls) return;
+    const Mark few = table().few_calls;
+    if (++kind.calls < few.calls) return;
     const auto keywords = [&] { return kwargs.is_valid() ? nb::borrow(kwargs) : nb::dict(); };
-    if (kind.calls == table().fewest_calls && hooks::kWasHot(self, args, keywords()).is(Py_True)) {
-      kind.seconds = table().hot_seconds;
+    if (kind.calls == few.calls && hooks::kWasHot(self, args, keywords()).is(Py_True)) {
+      kind.seconds = few.seconds;
     }
-    // Another thread may have come by while that hook ran.
-    if (kind.seconds < table().hot_seconds || kind.is_decided) return;
+    if (kind.is_decided) return;  // Another thread has come by while that hook ran.
+    if (!few.is_passed_by(kind) && !table().many_calls.is_passed_by(kind)) return;
     kind.is_decided = true;  // Meanwhile other threads' calls go to JAX.
     try {
       const nb::object decision =
@@ -297,17 +312,17 @@ void bind_operation(nb::module_& module) {
           "original"_a, "is_method"_a, "binds"_a);
   module.def(
       "configure_operations",
-      [](double hot_seconds, uint64_t fewest_calls, size_t limit, nb::object serves_module,
-         std::vector<nb::object> settings) {
-        table().hot_seconds = hot_seconds;
-        table().fewest_calls = fewest_calls;
+      [](std::pair<uint64_t, double> few_calls, std::pair<uint64_t, double> many_calls,
+         size_t limit, nb::object serves_module, std::vector<nb::object> settings) {
+        table().few_calls = std::make_from_tuple<Mark>(few_calls);
+        table().many_calls = std::make_from_tuple<Mark>(many_calls);
         table().limit = limit;
         table().serves_module = std::move(serves_module);
         table().settings = std::move(settings);
         table().clear();
       },
-      "hot_seconds"_a, "fewest_calls"_a, "limit"_a, "serves_module"_a, "settings"_a,
-      "It also forgets every kind of call.");
+      "few_calls"_a, "many_calls"_a, "limit"_a, "serves_module"_a, "settings"_a,
+      "Takes two marks, each as calls and seconds. It also forgets every kind of call.");
   module.def(
       "stop_operations", [] { table().is_stopped = true; },
       "Leaves every later call to JAX. It frees nothing, so it is safe after a fork.");
