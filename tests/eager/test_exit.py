@@ -91,12 +91,14 @@ def test_whatever_may_act_at_exit_is_left_to_python(tmp_path, name):
 
 
 STILL_COMPUTING = """
-import atexit, threading, time
+import atexit, concurrent.futures, threading, time
 def print_whether_idle():
     before = time.process_time()
     time.sleep(0.4)
     print(time.process_time() - before < 0.2)
 atexit.register(print_whether_idle)
+early = concurrent.futures.ThreadPoolExecutor(1)
+early.submit(int)
 import jax, jax.numpy as jnp, gtrees
 jax.config.update("jax_num_cpu_devices", 2)
 def trip(_, x):
@@ -108,6 +110,14 @@ ENDINGS = {
     "dropped": "factor(x)",
     "of another thread": "threading.Thread(target=lambda: held.append(factor(x))).start()",
     "dropped by another thread": "threading.Thread(target=factor, args=[x]).start()",
+    "dropped with its executable": "factor(x); del factor; jax.clear_caches()",
+    "dropped by a thread that is older than gtrees": "early.submit(lambda: factor(x).ndim)",
+    "dropped by a daemon that still runs": (
+        "gtrees._base.internals.clients._SECONDS_FOR_DAEMONS = 200\n"
+        "def work(): held.append(factor(x).ndim); time.sleep(600)\n"
+        "threading.Thread(target=work, daemon=True).start()\n"
+        "while not held: time.sleep(0.01)"
+    ),
     "of another thread, beside a daemon": (
         "threading.Thread(target=time.sleep, args=[600], daemon=True).start()\n"
         "threading.Thread(target=lambda: held.append(factor(x))).start()"
@@ -137,4 +147,23 @@ has_begun.wait()
 
 def test_exit_does_not_wait_for_a_daemons_callback():
     ended = run_python(WAITING_FOR_EVER, JAX_PLATFORMS="cpu")
+    assert ended.returncode == 0, ended.stderr
+
+
+GIVEN_UP = """
+import threading, jax, jax.numpy as jnp, gtrees
+gtrees._base.internals.clients._SECONDS_FOR_DAEMONS = 0.1
+hours = jax.jit(lambda x: jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.tanh(x @ x), x))
+has_begun = threading.Event()
+def work():
+    hours(jnp.ones((300, 300)))
+    has_begun.set()
+    threading.Event().wait()
+threading.Thread(target=work, daemon=True).start()
+has_begun.wait()
+"""
+
+
+def test_exit_gives_up_on_a_daemons_long_call():
+    ended = run_python(GIVEN_UP, JAX_PLATFORMS="cpu")
     assert ended.returncode == 0, ended.stderr

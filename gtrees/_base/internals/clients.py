@@ -8,7 +8,8 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,13 @@ from ..types import Device
 from . import streams
 from .arrays import copy_to_device, plain_aval
 from .classes import SingleDeviceSharding, xla_client
+
+# A thread that still runs at exit is a daemon, and the program may have given up on its work.
+_SECONDS_FOR_DAEMONS = 5
+_EMPTY_MODULE = """func.func @main() -> tensor<0xf32> {
+  %nothing = stablehlo.constant dense<> : tensor<0xf32>
+  return %nothing : tensor<0xf32>
+}"""
 
 # gtrees never destroys a private client.
 _roles: dict[Any, str] = {}
@@ -42,17 +50,28 @@ def finish_cpu_work() -> None:
     """Waits for what JAX's CPU client is computing, as that client does when it is destroyed."""
     if (client := xla_bridge._backends.get("cpu")) is None:
         return
-    used = {device for each in client.live_executables() for device in each.local_devices()}
-    # A thread that still runs is a daemon or a callback, for which Python does not wait either.
-    awaited = list(_start_empty_calls(list(used), streams.of_ended_threads()))
-    # The calls of a thread that began before gtrees was imported are found by their results.
-    awaited += client.live_arrays() if len(sys._current_frames()) == 1 else ()
-    for each in awaited:
+    # A call may outlive its executable and its results, so nothing tells which devices are busy.
+    calls = list(_empty_executables(client.local_devices()))
+    # Stream 0 stands for this thread's own.
+    ended = [_start(x, stream) for stream in (0, *streams.of_ended_threads()) for x in calls]
+    running = [_start(x, stream) for stream in streams.of_running_threads() for x in calls]
+    # The calls of a thread that ended before gtrees was imported are found by their results.
+    ended += [] if running else client.live_arrays()
+    for each in ended:
         with contextlib.suppress(RuntimeError):  # A call that has failed has ended too.
             each.block_until_ready()
+    deadline = time.monotonic() + _SECONDS_FOR_DAEMONS
+    while not all(each.is_ready() for each in running) and time.monotonic() < deadline:
+        time.sleep(1e-3)
 
 
-def _start_empty_calls(devices: list[Any], others: Sequence[int] = ()) -> Iterator[Any]:
+def _start(empty: Any, stream: int) -> Any:
+    """Returns an array that is ready once the stream's earlier calls have ended."""
+    with xla_client.execution_stream_id(stream):
+        return empty.execute_sharded([]).disassemble_into_single_device_arrays()[0][0]
+
+
+def _empty_executables(devices: Iterable[Any]) -> Iterator[Any]:
     """Goes round JAX, which would log the compile and keep it in the user's cache."""
     data = None
     for device in devices:
@@ -60,15 +79,11 @@ def _start_empty_calls(devices: list[Any], others: Sequence[int] = ()) -> Iterat
         options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
         place = xla_client.DeviceList((device,)), options
         if data is None:
-            empty = client.compile_and_load("func.func @main() { return }", *place)
+            empty = client.compile_and_load(_EMPTY_MODULE, *place)
             data = empty.serialize()
         else:
             empty = client.deserialize_executable(data, *place)
-        # An empty call ends after the earlier calls of its stream. Stream 0 is this thread's own.
-        for stream in (0, *others):
-            with xla_client.execution_stream_id(stream):
-                call = empty.execute_sharded([], with_tokens=True).consume_token()
-            yield call
+        yield empty
 
 
 def make_inline_cpu_device(single_worker: bool = False) -> Any:

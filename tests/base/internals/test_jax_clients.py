@@ -23,8 +23,8 @@ def test_put_gives_the_sharding_of_a_result():
 def test_an_empty_call_ends_after_the_threads_earlier_calls():
     long = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(x @ x), x))
     result = long(internals.put(sample(0, 200, 200), CPU))
-    _, second = internals.clients._start_empty_calls([jax.devices("cpu")[0], CPU])
-    second.block_until_ready()
+    _, second = internals.clients._empty_executables([jax.devices("cpu")[0], CPU])
+    internals.clients._start(second, 0).block_until_ready()
     assert result.is_ready()
 
 
@@ -34,8 +34,9 @@ def test_the_stream_of_an_ended_thread_is_known():
     thread = threading.Thread(target=lambda: results.append(long(x)))
     thread.start()
     thread.join()
-    for call in internals.clients._start_empty_calls([CPU], internals.streams.of_ended_threads()):
-        call.block_until_ready()
+    (empty,) = internals.clients._empty_executables([CPU])
+    for stream in internals.streams.of_ended_threads():
+        internals.clients._start(empty, stream).block_until_ready()
     assert results[0].is_ready()
 
 
