@@ -78,9 +78,11 @@ def _finish_work() -> None:
     """Queued work needs JAX's clients, whose own exit handlers run after this one."""
     if forks.is_stranded():
         return  # The threads and the queues were the parent's.
-    _ops.hold_back_other_threads()
-    # gtrees keeps the client alive, and OpenBLAS may hang if it is unloaded during a call.
-    internals.finish_cpu_work()
+    has_busy_daemon = _ops.hold_back_other_threads()
+    # JAX waits for its CPU client by destroying it, and gtrees keeps it alive. A daemon in the
+    # middle of a call does so too, and then JAX alone would not have waited.
+    if not has_busy_daemon:
+        internals.finish_cpu_work()
     _drop_executables()
     for device in _started_devices():
         device.wait()

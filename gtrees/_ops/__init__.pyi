@@ -15,7 +15,8 @@ def introduce_jax(**kwargs) -> None: ...
 
 def is_inside_call() -> bool: ...
 
-def hold_back_other_threads() -> None: ...
+def hold_back_other_threads() -> bool:
+    """Returns whether any of them was in the middle of a call."""
 
 def annotate_calls(annotation: Any | None) -> None:
     """The caller keeps the annotation alive. None turns the spans off."""

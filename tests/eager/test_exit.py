@@ -151,19 +151,24 @@ def test_exit_does_not_wait_for_a_daemons_callback():
 
 
 GIVEN_UP = """
-import threading, jax, jax.numpy as jnp, gtrees
+import threading, time, jax, jax.numpy as jnp, gtrees
 gtrees._base.internals.clients._SECONDS_FOR_DAEMONS = 0.1
+gtrees.install()
 hours = jax.jit(lambda x: jax.lax.fori_loop(0, 10**7, lambda _, x: jnp.tanh(x @ x), x))
-has_begun = threading.Event()
+x, has_begun = jnp.ones((300, 300)), threading.Event()
 def work():
-    hours(jnp.ones((300, 300)))
-    has_begun.set()
+    for count in range(1, CALLS + 1):
+        hours(x)
+        if count == min(CALLS, 32):  # A device's queue is then full, and the next call waits.
+            has_begun.set()
     threading.Event().wait()
 threading.Thread(target=work, daemon=True).start()
 has_begun.wait()
+time.sleep(1)
 """
 
 
-def test_exit_gives_up_on_a_daemons_long_call():
-    ended = run_python(GIVEN_UP, JAX_PLATFORMS="cpu")
+@pytest.mark.parametrize("calls", [1, 100])
+def test_exit_gives_up_on_a_daemons_long_calls(calls):
+    ended = run_python(f"CALLS = {calls}{GIVEN_UP}", JAX_PLATFORMS="cpu")
     assert ended.returncode == 0, ended.stderr

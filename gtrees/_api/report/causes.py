@@ -23,11 +23,11 @@ _INTO_ITS_USER = "Move it into the jitted function that uses its result."
 NOTHING = "None is needed."
 _A_JIT = "jax.jit, nnx.jit or eqx.filter_jit, once, outside the loop"
 _FEW_SHAPES = "pad arrays to a few sizes, as gtrees.pad_to_bucket does"
-_HOT_MARKS = " or ".join(f"{calls} calls and {s * 1e3:.0f} ms" for calls, s in costs.hot_marks())
+_HOT_MARKS = ", or ".join(f"{n} calls have cost {s * 1e3:.0f} ms" for n, s in costs.hot_marks())
 
 COLD = Cause(
-    f"Not hot yet: gtrees takes an operation over after {_HOT_MARKS}, with the same shapes and "
-    "besides compiling, or if the last run took it over.",
+    f"Not hot yet: gtrees takes an operation over once at least {_HOT_MARKS}, with the same shapes "
+    "and not counting compiles. It does so sooner if the last run did.",
     "None is needed in a longer run. Or move the line into a jitted function.",
 )
 HOT = Cause(

@@ -26,13 +26,15 @@ void hold_back() {
   exiting_thread = {};
 }
 
-void hold_back_other_threads() {
+bool hold_back_other_threads() {
+  const bool was_any_inside = threads_inside > 0;
   exiting_thread = std::this_thread::get_id();
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (threads_inside > 0 && std::chrono::steady_clock::now() < deadline) {
     const nb::gil_scoped_release release;
     std::this_thread::sleep_for(1ms);
   }
+  return was_any_inside;
 }
 
 }  // namespace
@@ -53,7 +55,8 @@ int ExitGuard::nesting() { return depth; }
 
 void bind_exit(nb::module_& module) {
   module.def("is_inside_call", [] { return depth > 0; });
-  module.def("hold_back_other_threads", &hold_back_other_threads);
+  module.def("hold_back_other_threads", &hold_back_other_threads,
+             "Returns whether any of them was in the middle of a call.");
 }
 
 }  // namespace gtrees::python
