@@ -7,6 +7,7 @@ import ctypes
 import functools
 import sys
 import threading
+from collections.abc import Iterable
 
 from jax._src.lib import _jax  # pyright: ignore[reportPrivateImportUsage]
 
@@ -23,10 +24,10 @@ def of_ended_threads() -> list[int]:
 
 
 def of_running_threads() -> list[int]:
-    return _streams_of({*sys._current_frames()} - {threading.get_ident()})
+    return _streams_of(sys._current_frames().keys() - {threading.get_ident()})
 
 
-def _streams_of(threads: set[int | None]) -> list[int]:
+def _streams_of(threads: Iterable[int | None]) -> list[int]:
     """Gives both libc++'s hash, which is the id, and libstdc++'s, as jaxlib has had each."""
     streams = [each for each in threads if each is not None]
     if streams and (hash_bytes := getattr(ctypes.CDLL(_jax.__file__), _HASH_BYTES, None)):
