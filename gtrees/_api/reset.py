@@ -79,8 +79,8 @@ def _finish_work() -> None:
     if forks.is_stranded():
         return  # The threads and the queues were the parent's.
     has_busy_daemon = _ops.hold_back_other_threads()
-    # JAX waits for its CPU client by destroying it, and gtrees keeps it alive. A daemon in the
-    # middle of a call does so too, and then JAX alone would not have waited.
+    # JAX waits for its CPU client by destroying it, which gtrees prevents by keeping it alive. A
+    # daemon in the middle of a call also keeps it alive, so then JAX alone would not wait either.
     if not has_busy_daemon:
         internals.finish_cpu_work()
     _drop_executables()

@@ -52,9 +52,11 @@ def finish_cpu_work() -> None:
         return
     # A call may outlive its executable and its results, so nothing tells which devices are busy.
     calls = list(_empty_executables(client.local_devices()))
+    # These are listed first, so that a thread that ends meanwhile is not missed by both lists.
+    of_daemons = streams.of_running_threads()
     # Stream 0 stands for this thread's own.
     ended = [_start(x, stream) for stream in (0, *streams.of_ended_threads()) for x in calls]
-    running = [_start(x, stream) for stream in streams.of_running_threads() for x in calls]
+    running = [_start(x, stream) for stream in of_daemons for x in calls]
     # The calls of a thread that ended before gtrees was imported are found by their results.
     ended += [] if running else client.live_arrays()
     for each in ended:
