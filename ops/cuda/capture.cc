@@ -55,18 +55,6 @@ ffi::Error reveal_stream(CUstream stream, ffi::ResultBufferR1<ffi::U32> result) 
 
 }  // namespace
 
-CompleteCopies::CompleteCopies(CUcontext context) : context_(context) {
-  const ContextScope scope(context_);
-  GTREES_CU(cuCtxGetFlags, &flags_before_);
-  GTREES_CU(cuCtxSetFlags, flags_before_ | CU_CTX_SYNC_MEMOPS);
-}
-
-// The constructor has loaded the driver, so driver() does not throw.
-CompleteCopies::~CompleteCopies() {  // NOLINT(bugprone-exception-escape)
-  const ContextScope scope(context_);
-  driver().cuCtxSetFlags(flags_before_);
-}
-
 struct Capture::Handlers {
   static ffi::Error begin(CUstream stream, ffi::RemainingArgs /*results*/) try {
     // The pause comes first, as a thread that has Python's lock may wait for the mutex.

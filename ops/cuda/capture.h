@@ -10,28 +10,12 @@
 #include <vector>
 
 #include "core/relocation.h"
+#include "cuda/complete_copies.h"
 #include "cuda/driver.h"
 #include "cuda/operation.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace gtrees::cuda {
-
-// While one exists, a context's copies from the host return only when they have arrived.
-//
-// When cuFFT makes a plan, it copies the address of a table to the GPU on CUDA's default stream,
-// and does not wait. XLA launches the plan's kernel at once, on a stream that does not wait for
-// that one. On a GPU that another process shares, the kernel may run first, and read a bad address.
-class CompleteCopies {
- public:
-  explicit CompleteCopies(CUcontext context);
-  CompleteCopies(const CompleteCopies&) = delete;
-  CompleteCopies& operator=(const CompleteCopies&) = delete;
-  ~CompleteCopies();
-
- private:
-  CUcontext context_;
-  unsigned int flags_before_ = 0;
-};
 
 class Capture {
  public:

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/capture.h"
+#include "cuda/complete_copies.h"
 #include "cuda/decision.h"
 #include "cuda/graph.h"
 #include "cuda/interlude.h"
@@ -95,6 +96,10 @@ void bind_cuda(nb::module_& parent) {
     const cuda::ContextScope scope(stream_of(device).context());
     const auto allocation = cuda::allocation_at(address);
     return allocation ? std::optional(allocation->id) : std::nullopt;
+  });
+  module.def("with_complete_copies", [](Device& device, const nb::callable& function) {
+    const cuda::CompleteCopies complete_copies(stream_of(device).context());
+    return function();
   });
   module.def("dlpack_of_address", [](Address address, nb::handle description) {
     return make_dlpack(address, description, nullptr);

@@ -14,7 +14,7 @@ import pytest
 from checks import array, assert_plain, assert_replayed, assert_same, both, run_python, sample
 
 import gtrees
-from gtrees import _compile
+from gtrees import _compile, _ops
 from gtrees._compile import cuda
 from gtrees._compile.cuda import frees, private, runs
 
@@ -344,21 +344,14 @@ while True:
     (x @ x @ x @ x @ x @ x @ x @ x).block_until_ready()
 """
 FIRST_FFT = """
-import ctypes, gtrees, jax, jax.numpy as jnp, numpy as np
-
-def context_flags():
-    driver, flags = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint()
-    assert driver.cuCtxGetFlags(ctypes.byref(flags)) == 0
-    return flags.value
+import gtrees, jax, jax.numpy as jnp, numpy as np
 
 x = np.float32([1, 2, 3, 4])
 gtrees.jit(lambda x: jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(4), x))(x).block_until_ready()
-before = context_flags()
 fast = gtrees.jit(lambda n, x: jax.lax.fori_loop(0, n, lambda _, y: jnp.fft.fft(y).real, x))
 for _ in range(2):
     np.testing.assert_allclose(fast(2, x), np.fft.fft(np.fft.fft(x).real).real, rtol=1e-5)
 assert (fast.stats().captures, fast.stats().fallbacks) == (1, 0), gtrees.explain(fast)
-assert context_flags() == before
 """
 
 
@@ -371,3 +364,53 @@ def test_a_first_fft_on_a_gpu_that_another_process_keeps_busy():
             assert_script_passes(FIRST_FFT)
         finally:
             busy.kill()
+
+
+def completes_copies():
+    driver, flags = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint()
+    assert driver.cuCtxGetFlags(ctypes.byref(flags)) == 0
+    return bool(flags.value & 0x80)  # CU_CTX_SYNC_MEMOPS
+
+
+@pytest.mark.gpu
+@pytest.mark.always_captures
+@pytest.mark.parametrize("has_fft", [False, True])
+def test_copies_are_complete_only_in_the_first_call_of_a_plain_fft(has_fft, monkeypatch):
+    def fun(a):
+        a = jnp.cos(a + a.T) + 9 * np.eye(8, dtype=np.float32)
+        return jnp.sin(abs(jnp.fft.ifft(jnp.linalg.inv(a)) if has_fft else jnp.linalg.eigvalsh(a)))
+
+    seen, jit = [], _compile.Program._jit
+
+    def watched(program, committed):
+        function = jit(program, committed)
+
+        def call(*inputs):
+            seen.append(completes_copies())
+            return function(*inputs)
+
+        call.lower = function.lower
+        return call
+
+    monkeypatch.setattr(_compile.Program, "_jit", watched)
+    fast, plain = both(fun)
+    for seed in range(2):
+        seen.clear()
+        assert_same(fast(sample(seed, 8, 8)), plain(sample(seed, 8, 8)), 1e-3)
+        assert seen and sum(seen) == (has_fft and seed == 0) and not completes_copies()
+    assert "in pieces" in str(gtrees.explain(fast)) and fast.stats().replays > 0
+
+
+@pytest.mark.gpu
+def test_copies_stay_complete_until_the_last_guard_ends():
+    device = _compile.started(jax.devices()[0])
+    jnp.zeros(1).block_until_ready()
+
+    def outer():
+        assert _ops.cuda.with_complete_copies(device, completes_copies)
+        assert completes_copies()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        _ops.cuda.with_complete_copies(device, outer)
+    assert not completes_copies()
