@@ -404,13 +404,28 @@ def test_copies_are_complete_only_in_the_first_call_of_a_plain_fft(has_fft, monk
 @pytest.mark.gpu
 def test_copies_stay_complete_until_the_last_guard_ends():
     device = _compile.started(jax.devices()[0])
-    jnp.zeros(1).block_until_ready()
+    has_begun, may_end = threading.Event(), threading.Event()
 
-    def outer():
-        assert _ops.cuda.with_complete_copies(device, completes_copies)
+    def earlier():
+        has_begun.set()
+        may_end.wait(30)
+
+    def later():
+        may_end.set()
+        other.result()
         assert completes_copies()
         raise KeyError
 
-    with pytest.raises(KeyError):
-        _ops.cuda.with_complete_copies(device, outer)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyError):
+        other = pool.submit(_ops.cuda.with_complete_copies, device, earlier)
+        assert has_begun.wait(30)
+        _ops.cuda.with_complete_copies(device, later)
     assert not completes_copies()
+
+
+@pytest.mark.gpu
+@pytest.mark.always_captures
+def test_a_rehearsal_puts_the_contexts_flags_back():
+    fast, plain = both(jnp.fft.fft)
+    assert_same(fast(sample(0, 8)), plain(sample(0, 8)), 1e-4)
+    assert fast.stats().captures == 1 and not completes_copies()

@@ -1,6 +1,7 @@
 """Guards the first call of a plain piece with an FFT, in which cuFFT makes its plans.
 
-ops/cuda/complete_copies.h says against what. A captured program's rehearsal has the same guard.
+ops/cuda/complete_copies.h says against what. A captured program's rehearsal has the same guard. An
+FFT in a branch or a loop that the first call skips runs unguarded later, as it does under JAX.
 """
 
 from collections.abc import Callable
