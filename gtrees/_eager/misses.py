@@ -62,6 +62,7 @@ def note(
         key = Key(*found, name, cause)
         amount = Amount(count, count * (nth == 1), seconds, loads=count * loads, guesses=count - 1)
         amount.compiles, amount.compile_seconds = count * compiles, seconds * compiles
+        amount.recompiles = amount.compiles * (nth > 1)
         ledger.add(key, amount)
         if cause is causes.COLD:
             notes.setdefault(key, Amount()).add(amount)

@@ -19,6 +19,7 @@ import gtrees
 from gtrees._api.report import causes, functions, lines, summary, unrouted
 from gtrees._base import internals
 from gtrees._cache import times
+from gtrees._compile import costs
 from gtrees._eager.operation import Operation
 
 needs_monitoring = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
@@ -326,6 +327,32 @@ def test_a_line_that_comes_back_to_compile_has_changing_shapes(monkeypatch):
             NEGATIVE(np.ones((size + 1, 83)))
         assert re.search("6 compiles Cause: A shape .* keeps changing", entry("83"))
         assert "Warning: changing shapes" in report()
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_mask_in_a_short_loop_of_one_line_has_changing_shapes(is_on_disk, monkeypatch):
+    monkeypatch.setattr(summary, "_MANY_CALLS", 20)
+    gtrees.install()
+    jax.clear_caches()
+    x, masks = jnp.arange(87.0), [np.arange(87) < count for count in range(71, 77)]
+    with hot_at(100):
+        for mask in masks * is_on_disk:
+            x[mask]
+        jax.clear_caches()
+        with timing():
+            sizes = [x[mask].size for mask in masks]
+            compiles = "6 cached compiles" if is_on_disk else "6 compiles"
+            assert re.search(f"{compiles} Cause: A shape .* keeps changing", entry("x[mask].size"))
+            assert "Warning: changing shapes" in report() and sizes == [*range(71, 77)]
+
+
+def test_a_transformation_that_was_just_taken_over_has_a_remedy(monkeypatch):
+    monkeypatch.setattr(costs, "HOT_TRANSFORMATION_CALLS", 0)
+    gtrees.install()
+    for _ in range(4):
+        y = jax.vmap(lambda row: row.sum())(sample(0, 3, 2))
+    assert_same(y, sample(0, 3, 2).sum(1))
+    assert re.search(r" 4 1 1 <lambda>.* often enough .* Remedy: .* wrap it in jax.jit", report())
 
 
 def test_loads_are_not_compiles(monkeypatch):

@@ -351,7 +351,7 @@ class Site(_ops.Site):
             # A function that branches may never come this way again.
             is_free = self._compiles < _FREE_COMPILES and self.apart is None
             if work.calls < (1 + tape.has_branched if is_free else _CALLS_TO_COMPILE):
-                raise Unsupported("its operations have not come often enough to be compiled")
+                raise Unsupported("its operations had not yet come often enough to be compiled")
             self._compiles += 1
         return work
 

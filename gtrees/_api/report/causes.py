@@ -102,6 +102,7 @@ _REMEDIES = {
     "JAX converts": "Convert the argument to the dtype that JAX uses, before the call.",
     "only JAX can read": "Pass arrays of JAX's or NumPy's, or numbers.",
     "converting its": _JIT_AROUND,
+    "often enough": f"None is needed in a longer run. Or wrap it in {_A_JIT}.",
 }
 _OTHER_REMEDY = "If one part of the function is the cause, move it out. Otherwise there is none."
 _REMEDIES_OF_CHANGES = {

@@ -41,7 +41,7 @@ class Amount:
     loads: int = 0
     """Those of the compiles that only loaded from disk."""
     recompiles: int = 0
-    """Those of a function that the line had compiled before."""
+    """Those of a function that the line had compiled before, or of a kind that had run before."""
     compile_seconds: float = 0
     conversions: int = 0
     guesses: int = 0

@@ -180,7 +180,10 @@ def _findings() -> list[Finding]:
     found: dict[tuple[Place, Cause], Finding] = {}
     for key, amount in entries:
         cause = exact.get(key.place, key.cause) if key.cause is causes.CONVERTS else key.cause
-        if cause is causes.COLD and _keeps_changing(amount):
+        # One kind compiles again and again if its shapes depend on values, as a mask's do.
+        if cause is causes.COLD and amount.recompiles + 1 >= MANY_COMPILES:
+            cause = causes.CHANGING
+        elif cause is causes.COLD and _keeps_changing(amount):
             cause = causes.CHANGING if 2 * amount.compiles > amount.calls else causes.VARYING
         finding = found.setdefault((key.place, cause), Finding(key.place, cause))
         finding.amount.add(amount)
