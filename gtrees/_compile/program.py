@@ -13,7 +13,7 @@ from .._base.config import config
 from .._base.types import Jitted, Leaf
 from . import equations
 from .check import Checker
-from .cuda import first_fft
+from .cuda import fft_plans
 from .launcher import Capture
 from .outline import Part, Role
 from .subgraph import Subgraph, storage_aval
@@ -130,7 +130,7 @@ class Program(_ops.Program):
         subgraph = self.subgraph
         if subgraph.placement is not None:
             return subgraph.evaluate  # Only eager JAX can use several devices.
-        function = first_fft.guarded(self._jit(committed), subgraph)
+        function = fft_plans.guarded(self._jit(committed), subgraph)
         if subgraph.target.is_off_mesh:
             function = internals.off_mesh(function)
         if equations.needs_x64(subgraph):

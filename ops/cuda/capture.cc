@@ -9,7 +9,6 @@
 #include "cuda/decision.h"
 #include "cuda/memory.h"
 #include "cuda/pause.h"
-#include "cuda/stream.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace gtrees::cuda {
@@ -63,7 +62,6 @@ struct Capture::Handlers {
     if (armed == nullptr) throw std::runtime_error("gtrees: no capture is armed");
     if (armed->is_rehearsal_) {
       end_pause();
-      armed->complete_copies_.emplace(context_of(stream));
       return ffi::Error::Success();
     }
     // Relaxed, so that threads outside Python may go on using CUDA.
@@ -133,7 +131,6 @@ void Capture::arm_for_rehearsal() {
 void Capture::disarm() noexcept {
   const std::scoped_lock lock(armed_mutex);
   if (armed == this) armed = nullptr;
-  complete_copies_.reset();
   if (capturing_ == nullptr) return;
   CUgraph partial = nullptr;
   driver().cuStreamEndCapture(std::exchange(capturing_, nullptr), &partial);

@@ -6,11 +6,9 @@
 #pragma once
 
 #include <exception>
-#include <optional>
 #include <vector>
 
 #include "core/relocation.h"
-#include "cuda/complete_copies.h"
 #include "cuda/driver.h"
 #include "cuda/operation.h"
 #include "xla/ffi/api/c_api.h"
@@ -55,7 +53,6 @@ class Capture {
 
   CUstream capturing_ = nullptr;
   bool is_rehearsal_ = false;
-  std::optional<CompleteCopies> complete_copies_;  // During a rehearsal.
   std::exception_ptr error_;
 };
 

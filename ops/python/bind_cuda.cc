@@ -8,7 +8,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "cuda/capture.h"
-#include "cuda/complete_copies.h"
 #include "cuda/decision.h"
 #include "cuda/graph.h"
 #include "cuda/interlude.h"
@@ -34,6 +33,16 @@ void start(Device& device, uintptr_t stream_handle, Address xla_address) {
 }
 
 cuda::Stream& stream_of(Device& device) { return dynamic_cast<cuda::Stream&>(device.queue()); }
+
+// Sets whether copies from the host return only when they have arrived, and returns the old value.
+bool set_complete_copies(Device& device, bool is_on) {
+  constexpr unsigned int kFlag = CU_CTX_SYNC_MEMOPS;
+  const cuda::ContextScope scope(stream_of(device).context());
+  unsigned int flags = 0;
+  GTREES_CU(cuCtxGetFlags, &flags);
+  GTREES_CU(cuCtxSetFlags, is_on ? flags | kFlag : flags & ~kFlag);
+  return (flags & kFlag) != 0;
+}
 
 void finish(cuda::Capture& capture, const std::vector<std::pair<Address, size_t>>& slots) {
   std::vector<Extent> extents;
@@ -97,10 +106,8 @@ void bind_cuda(nb::module_& parent) {
     const auto allocation = cuda::allocation_at(address);
     return allocation ? std::optional(allocation->id) : std::nullopt;
   });
-  module.def("with_complete_copies", [](Device& device, const nb::callable& function) {
-    const cuda::CompleteCopies complete_copies(stream_of(device).context());
-    return function();
-  });
+  // It takes the context's lock, which another thread may hold while its launch waits.
+  module.def("set_complete_copies", &set_complete_copies, WithoutGil());
   module.def("dlpack_of_address", [](Address address, nb::handle description) {
     return make_dlpack(address, description, nullptr);
   });

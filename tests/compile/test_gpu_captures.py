@@ -1,10 +1,12 @@
 """What a capture must survive or refuse on a real GPU."""
 
+import contextlib
 import ctypes
 import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -16,7 +18,7 @@ from checks import array, assert_plain, assert_replayed, assert_same, both, run_
 import gtrees
 from gtrees import _compile, _ops
 from gtrees._compile import cuda
-from gtrees._compile.cuda import frees, private, runs
+from gtrees._compile.cuda import fft_plans, frees, private, runs
 
 
 def assert_script_passes(source, **environment):
@@ -357,7 +359,7 @@ assert (fast.stats().captures, fast.stats().fallbacks) == (1, 0), gtrees.explain
 
 @pytest.mark.gpu
 def test_a_first_fft_on_a_gpu_that_another_process_keeps_busy():
-    """The streams' work then waits, and may run in any order. See `CompleteCopies` in ops/cuda."""
+    """The streams' work then waits, and may run in any order. See fft_plans.py."""
     with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as busy:
         try:
             assert busy.stdout.readline() == b"\n"
@@ -401,26 +403,25 @@ def test_copies_are_complete_only_in_the_first_call_of_a_plain_fft(has_fft, monk
     assert "in pieces" in str(gtrees.explain(fast)) and fast.stats().replays > 0
 
 
-@pytest.mark.gpu
-def test_copies_stay_complete_until_the_last_guard_ends():
-    device = _compile.started(jax.devices()[0])
-    has_begun, may_end = threading.Event(), threading.Event()
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_copies_stay_complete_until_the_last_guard_ends(is_real, monkeypatch):
+    device, settings = _compile.started(jax.devices()[0]), [False]
 
-    def earlier():
-        has_begun.set()
-        may_end.wait(30)
+    def set_complete_copies(_, is_on):
+        settings.append(is_on)
+        return settings[-2]
 
-    def later():
-        may_end.set()
-        other.result()
-        assert completes_copies()
-        raise KeyError
-
-    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyError):
-        other = pool.submit(_ops.cuda.with_complete_copies, device, earlier)
-        assert has_begun.wait(30)
-        _ops.cuda.with_complete_copies(device, later)
-    assert not completes_copies()
+    is_on = completes_copies if is_real else lambda: settings[-1]
+    if not is_real:
+        stand_in = types.SimpleNamespace(set_complete_copies=set_complete_copies)
+        monkeypatch.setattr(_ops, "cuda", stand_in)
+    with contextlib.ExitStack() as earlier, pytest.raises(KeyError):
+        earlier.enter_context(fft_plans.complete_copies(device))
+        with fft_plans.complete_copies(device):
+            earlier.close()
+            assert is_on()
+            raise KeyError
+    assert not is_on()
 
 
 @pytest.mark.gpu

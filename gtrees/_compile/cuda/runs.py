@@ -16,7 +16,7 @@ from ... import _ops
 from ..._base import dlpack, internals
 from ..._base.types import Device
 from ..subgraph import Input, Output, Subgraph, Uncapturable, nbytes
-from . import frees, hlo
+from . import fft_plans, frees, hlo
 from .lowering import NO_LEAF
 
 _ALIGNMENT = 512
@@ -58,8 +58,9 @@ class Runs(NamedTuple):
     def _rehearse(self, parameters: _Placed) -> None:
         """It ends whatever the dummies hold, as every loop has a fixed length."""
         views, capture = self._views(parameters), _ops.cuda.Capture()
-        capture.arm_for_rehearsal()
-        self._run(views, capture)
+        with fft_plans.complete_copies(self.device):
+            capture.arm_for_rehearsal()
+            self._run(views, capture)
 
     def _capture(self, parameters: _Placed) -> tuple[Any, list[Output], list[Any]]:
         subgraph, views, capture = self.subgraph, self._views(parameters), _ops.cuda.Capture()
