@@ -180,11 +180,8 @@ def _findings() -> list[Finding]:
     found: dict[tuple[Place, Cause], Finding] = {}
     for key, amount in entries:
         cause = exact.get(key.place, key.cause) if key.cause is causes.CONVERTS else key.cause
-        # One kind compiles again and again if its shapes depend on values, as a mask's do.
-        if cause is causes.COLD and amount.recompiles + 1 >= MANY_COMPILES:
-            cause = causes.CHANGING
-        elif cause is causes.COLD and _keeps_changing(amount):
-            cause = causes.CHANGING if 2 * amount.compiles > amount.calls else causes.VARYING
+        if cause is causes.COLD:
+            cause = _why_cold(amount)
         finding = found.setdefault((key.place, cause), Finding(key.place, cause))
         finding.amount.add(amount)
         finding.names.setdefault(key.through, []).append(key.name)
@@ -197,11 +194,17 @@ def _findings() -> list[Finding]:
     return sorted(found.values(), key=lambda each: -each.amount.weight)
 
 
-def _keeps_changing(amount: Amount) -> bool:
+def _why_cold(amount: Amount) -> Cause:
     """Takes one operation of one line. Set-up code has its few shapes in one visit to the line."""
-    if min(amount.visits, amount.compiles) >= MANY_COMPILES and 2 * amount.compiles > amount.calls:
-        return True
-    return amount.calls >= _MANY_CALLS and _is_mostly_new(amount)
+    # One kind compiles again and again if its shapes depend on values, as a mask's do.
+    if amount.recompiles + 1 >= MANY_COMPILES:
+        return causes.CHANGING
+    mostly_compiles = 2 * amount.compiles > amount.calls
+    if mostly_compiles and min(amount.visits, amount.compiles) >= MANY_COMPILES:
+        return causes.CHANGING
+    if amount.calls >= _MANY_CALLS and _is_mostly_new(amount):
+        return causes.CHANGING if mostly_compiles else causes.VARYING
+    return causes.COLD
 
 
 def _is_mostly_new(amount: Amount) -> bool:
