@@ -403,18 +403,40 @@ def test_copies_are_complete_only_in_the_first_call_of_a_plain_fft(has_fft, monk
     assert "in pieces" in str(gtrees.explain(fast)) and fast.stats().replays > 0
 
 
-@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_copies_stay_complete_until_the_last_guard_ends(is_real, monkeypatch):
+@pytest.fixture(params=["stand-in", pytest.param("driver", marks=pytest.mark.gpu)])
+def copies(request, monkeypatch):
+    """A device, and a function that says whether its copies are complete."""
     device, settings = _compile.started(jax.devices()[0]), [False]
+    if request.param == "driver":
+        return device, completes_copies
 
     def set_complete_copies(_, is_on):
         settings.append(is_on)
         return settings[-2]
 
-    is_on = completes_copies if is_real else lambda: settings[-1]
-    if not is_real:
-        stand_in = types.SimpleNamespace(set_complete_copies=set_complete_copies)
-        monkeypatch.setattr(_ops, "cuda", stand_in)
+    stand_in = types.SimpleNamespace(set_complete_copies=set_complete_copies)
+    monkeypatch.setattr(_ops, "cuda", stand_in)
+    return device, lambda: settings[-1]
+
+
+def test_the_next_guard_restores_copies_after_an_interrupted_one(copies, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    device, is_on = copies
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(KeyboardInterrupt),
+        fft_plans.complete_copies(device),
+    ):
+        patch.setattr(fft_plans.gate, "between_captures", interrupt)
+    with fft_plans.complete_copies(device):
+        assert is_on()
+    assert not is_on()
+
+
+def test_copies_stay_complete_until_the_last_guard_ends(copies):
+    device, is_on = copies
     with contextlib.ExitStack() as earlier, pytest.raises(KeyError):
         earlier.enter_context(fft_plans.complete_copies(device))
         with fft_plans.complete_copies(device):

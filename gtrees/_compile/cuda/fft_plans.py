@@ -20,25 +20,26 @@ from ..subgraph import Subgraph
 from . import gate
 
 _lock = threading.Lock()
-# For each device, how many threads are inside `complete_copies`, and the setting before the first.
-_holders: collections.Counter[_ops.Device] = collections.Counter()
+# For each device, the uses of `complete_copies` that are under way, and the setting before them.
+_holders: collections.defaultdict[_ops.Device, set[object]] = collections.defaultdict(set)
 _before: dict[_ops.Device, bool] = {}
 
 
 @contextlib.contextmanager
 def complete_copies(device: _ops.Device) -> Iterator[None]:
     """Inside, the GPU's copies from the host return only when they have arrived."""
-    with gate.between_captures(), _lock:
-        if not _holders[device]:
-            _before[device] = _ops.cuda.set_complete_copies(device, True)
-        _holders[device] += 1
+    holder = object()
     try:
+        with gate.between_captures(), _lock:
+            _holders[device].add(holder)
+            _before.setdefault(device, _ops.cuda.set_complete_copies(device, True))
         yield
     finally:
+        # Ctrl-C may end the wait below. The next use then restores the setting.
+        _holders[device].discard(holder)
         with gate.between_captures(), _lock:
-            _holders[device] -= 1
-            if not _holders[device]:
-                _ops.cuda.set_complete_copies(device, _before[device])
+            if not _holders[device] and device in _before:
+                _ops.cuda.set_complete_copies(device, _before.pop(device))
 
 
 def guarded(function: Callable[..., list[Leaf]], subgraph: Subgraph) -> Callable[..., list[Leaf]]:
